@@ -2,18 +2,24 @@ import os
 
 import pytest
 
-from tests.harness import OLDEST, ON_GPU, Jobs
+from tests.harness import OLDEST, ON_GPU, Jobs, visible_cards
 
 _ROOMY = {}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="run the jobs on a GPU, under a real CUDA cap")
+    parser.addoption("--gpu", action="store_true", help="run the jobs on a GPU, under a cap on torch's allocator")
+    parser.addoption("--sim", action="store_true", help="run the jobs on simulated cards, whose size is their limit")
 
 
 def pytest_configure(config):
-    if config.getoption("--gpu"):
-        os.environ[ON_GPU] = "1"
+    if config.getoption("--sim") and "CUDASIM_DIR" not in os.environ:
+        raise pytest.UsageError("--sim needs the simulator around it: use bin/test --sim")
+    for option in ("gpu", "sim"):
+        if config.getoption(option):
+            os.environ[ON_GPU] = option
+    if ON_GPU in os.environ and not visible_cards():
+        raise pytest.UsageError("there is no GPU here; bin/test --sim simulates some")
 
 
 def pytest_generate_tests(metafunc):
@@ -24,17 +30,19 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    on_gpu = config.getoption("--gpu")
+    device = os.environ.get(ON_GPU)
+    others = {None: ("gpu", "sim"), "gpu": ("cpu", "sim"), "sim": ("cpu",)}[device]
     for item in items:
         if "jobs" in item.fixturenames:
             item.add_marker(pytest.mark.job)
             item.add_marker(pytest.mark.slow)
-        if item.get_closest_marker("cpu" if on_gpu else "gpu"):
-            item.add_marker(pytest.mark.skip(reason="is for the other device"))
-        if on_gpu and (item.get_closest_marker("two_ranks") or "two_ranks" in item.name):
-            import torch
-
-            item.add_marker(pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs"))
+        if any(map(item.get_closest_marker, others)):
+            item.add_marker(pytest.mark.skip(reason="is for another device"))
+        options = getattr(item, "callspec", None) and item.callspec.params.values()
+        counts = [each.get(key, 1) for each in options or () if isinstance(each, dict) for key in ("ranks", "cards")]
+        cards = max([1 + bool(item.get_closest_marker("two_ranks") or "two_ranks" in item.name), *counts])
+        if device and len(visible_cards()) < cards:
+            item.add_marker(pytest.mark.skip(reason=f"needs {cards} GPUs"))
 
 
 @pytest.fixture

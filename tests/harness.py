@@ -1,5 +1,6 @@
 """Runs the scripts in tests/jobs, bare or under safelaunch, and compares what they trained."""
 
+import contextlib
 import json
 import os
 import re
@@ -7,8 +8,9 @@ import shlex
 import socket
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from safelaunch.agent import identity
@@ -17,12 +19,28 @@ from safelaunch.core.folder import RunFolder
 from safelaunch.core.policy import Policy
 from safelaunch.core.records import Plan, Training, Treated
 from safelaunch.supervise.environment import job_environment
+from safelaunch.watch.nvml import Gpus
 
 ROOT = Path(__file__).resolve().parents[1]
 JOBS = ROOT / "tests" / "jobs"
 SAFELAUNCH = (sys.executable, "-m", "safelaunch")
-ON_GPU = "SAFELAUNCH_TEST_GPU"
-OLDEST = Path(os.environ.get("SAFELAUNCH_TEST_OLDEST", ROOT / ".venv" / "oldest"))  # from requirements/oldest.txt
+ON_GPU = "SAFELAUNCH_TEST_GPU"  # gpu or sim
+OLDEST = Path(os.environ.get("SAFELAUNCH_TEST_OLDEST", Path(sys.prefix, "oldest")))  # from requirements/oldest.txt
+
+
+@cache
+def visible_cards():
+    return [gpu.uuid for gpu in Gpus(os.environ).sample()]
+
+
+@contextlib.contextmanager
+def own_cards():
+    """The variables that give a command simulated cards which nothing else uses."""
+    if os.environ.get(ON_GPU) != "sim":
+        yield {}
+        return
+    with tempfile.TemporaryDirectory(dir=os.environ["CUDASIM_DIR"], ignore_cleanup_errors=True) as cards:
+        yield {"CUDASIM_DIR": cards}
 
 
 def free_port():
@@ -135,8 +153,9 @@ def remove_deepspeed_buffers(words):
 def run_command(folder, words, seconds=900, **variables):
     folder.mkdir(parents=True, exist_ok=True)
     log = folder / "log"
-    with log.open("wb") as file:
-        child = subprocess.Popen(words, cwd=folder, env=environment(**variables), stdout=file, stderr=file)
+    with log.open("wb") as file, own_cards() as cards:
+        variables = environment(**{**cards, **variables})
+        child = subprocess.Popen(words, cwd=folder, env=variables, stdout=file, stderr=file)
         try:
             status = child.wait(seconds)
         finally:
@@ -174,8 +193,8 @@ class Jobs:
         self.count += 1
         return self.folder / str(self.count)
 
-    def bare(self, script, **options):
-        return run_command(self.fresh(), job_words(script, **options), **self.variables)
+    def bare(self, script, variables=None, **options):
+        return run_command(self.fresh(), job_words(script, **options), **{**self.variables, **(variables or {})})
 
     def guarded(self, script, *sets, flags=(), variables=None, **options):
         words = [*guarded_words(*sets, flags=flags), *job_words(script, **options)]
@@ -195,7 +214,8 @@ class Jobs:
         )
         run = RunFolder(folder / "run")
         codec.store(run.plan(1), plan)
-        return run_command(folder, words, **job_environment(environment(**self.variables), run, plan))
+        planned = job_environment({"PYTHONPATH": str(ROOT), **self.variables}, run, plan)
+        return run_command(folder, words, **planned)
 
     def roomy(self, script, **options):
         options = {key: value for key, value in options.items() if key not in ("room", "faults", "leak", "cap_at")}

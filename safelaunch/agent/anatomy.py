@@ -54,6 +54,13 @@ def whole_shape(parameter: Any) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
+def matrix_shape(layer: nn.Module) -> tuple[int, ...]:
+    """Of its weight. FSDP 1 keeps that as a piece of a flat tensor, and a quantised one is packed."""
+    if hasattr(layer, "out_features") and hasattr(layer, "in_features"):
+        return layer.out_features, layer.in_features
+    return whole_shape(layer.weight)
+
+
 def local(tensor: Any) -> torch.Tensor:
     """The part of a tensor that this rank holds."""
     shard = getattr(tensor, "ds_tensor", None)

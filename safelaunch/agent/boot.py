@@ -25,6 +25,7 @@ ADAPTERS = (
     ("lightning.pytorch.trainer.trainer", "frameworks.lightning"),
     ("pytorch_lightning.trainer.trainer", "frameworks.lightning"),
     ("composer.trainer.trainer", "frameworks.composer"),
+    ("bitsandbytes.optim.optimizer", "remedies.paging"),
     ("wandb", "frameworks.trackers"),
     ("mlflow.tracking.client", "frameworks.trackers"),
     ("torch.utils.tensorboard.writer", "frameworks.trackers"),

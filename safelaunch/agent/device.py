@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
+import importlib.util
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,9 @@ from typing import Any
 import torch
 
 from safelaunch.agent import cap
+from safelaunch.core import interruptions
+from safelaunch.core.memory import MOST_CONTEXT, context_size
+from safelaunch.core.policy import Policy
 from safelaunch.core.values import immutable
 from safelaunch.watch.cgroup import Cgroup
 
@@ -24,7 +29,10 @@ class Reading:
     used: int
     limit: int | None
     slack: int = 0
-    foreign: int = 0
+
+    @property
+    def free(self) -> float:
+        return math.inf if self.limit is None else self.limit - self.used
 
 
 class _HeapInfo(ctypes.Structure):
@@ -80,21 +88,55 @@ class Host:
     def rng_state(self) -> Any:
         return None
 
+    def foreign(self) -> int:
+        """Bytes that other processes hold."""
+        return 0
+
+    def exhausted(self, why: str) -> Exception:
+        """An error that is read as this memory running out."""
+        return MemoryError(why)
+
 
 class Gpu(Host):
     name = "cuda"
 
     def __init__(self, where: torch.device) -> None:
-        self.where = torch.device("cuda", torch.cuda.current_device() if where.index is None else where.index)
+        self.where = where
         self.uuid = f"GPU-{getattr(torch.cuda.get_device_properties(self.where), 'uuid', self.where.index)}"
 
     def read(self) -> Reading:
         free, total = torch.cuda.mem_get_info(self.where)
         used, reserved = self.allocated(), torch.cuda.memory_reserved(self.where)
         share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(self.where)
-        # What torch does not hold is our own context and libraries, as well as other processes.
-        others = total - free - reserved
-        return Reading(used, min(int(share * total), reserved + free), reserved - used, max(0, others - 2 * 2**30))
+        return Reading(used, min(int(share * total), reserved + free), reserved - used)
+
+    def foreign(self) -> int:
+        free, total = torch.cuda.mem_get_info(self.where)
+        reserved = torch.cuda.memory_reserved(self.where)
+        listed = self._listed()
+        context = context_size(listed, reserved)
+        # Where the list is whole, it leaves out what the driver keeps for itself.
+        taken = total - free if context is None or total - free - sum(listed) > MOST_CONTEXT else sum(listed)
+        return max(0, taken - reserved - (MOST_CONTEXT if context is None else context))
+
+    def _listed(self) -> list[int]:
+        """The sizes of the card's processes. The job's Python need not have NVML's bindings."""
+        if not importlib.util.find_spec("pynvml"):
+            return []
+        import pynvml
+
+        with interruptions.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByUUID(self.uuid))
+            return [process.usedGpuMemory or 0 for process in processes]
+        return []
+
+    def scattered(self) -> int:
+        """Free bytes between the blocks in use, which the allocator cannot give back."""
+        return torch.cuda.memory_stats(self.where).get("inactive_split_bytes.all.current", 0)
+
+    def exhausted(self, why: str) -> Exception:
+        return torch.cuda.OutOfMemoryError(f"CUDA out of memory: {why}")
 
     def allocated(self) -> int:
         return torch.cuda.memory_allocated(self.where)
@@ -111,5 +153,17 @@ def of(where: torch.device) -> Host:
     return Gpu(where) if where.type == "cuda" else Host()
 
 
-def in_use() -> Host:
-    return Gpu(torch.device("cuda")) if torch.cuda.is_initialized() else Host()
+def in_use() -> list[Host]:
+    """The cards that this process has tensors on. Asking any other would make a context there."""
+    if not torch.cuda.is_initialized():
+        return [Host()]
+    cards = [index for index in range(torch.cuda.device_count()) if torch.cuda.memory_reserved(index)]
+    return [Gpu(torch.device("cuda", index)) for index in cards or [torch.cuda.current_device()]]
+
+
+def limit_card(index: int, policy: Policy) -> None:
+    """To `--memory-limit`, if there is one."""
+    size, share = policy.memory_limit_bytes, policy.memory_limit_share
+    if size or share:
+        total = torch.cuda.get_device_properties(index).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, size / total if size else float(share or 1)), index)

@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from safelaunch.agent import failures
+from safelaunch.agent import failures, threads
 from safelaunch.agent.patching import wrap
 from safelaunch.agent.worker import Worker
-from safelaunch.core.control import STOP
+from safelaunch.core.control import SAVE, STOP
 from safelaunch.core.records import Exited
 
 _ORDER_SECONDS = 2.0  # a scheduler signals every process at once, and the supervisor's STOP follows
@@ -38,13 +38,23 @@ def watch(worker: Worker) -> None:
 
 
 def stop_follows(worker: Worker) -> bool:
-    """After a SIGTERM. The wait is also the time that a rescue has when a launcher ends the surviving ranks."""
+    """After a SIGTERM: whether to go on. A launcher sends one to the surviving ranks, which may have a step to save."""
     deadline = time.monotonic() + _ORDER_SECONDS
-    while worker.loop and time.monotonic() < deadline:
-        if STOP in worker.orders.read():
+    while (loop := worker.loop) and time.monotonic() < deadline:
+        orders = worker.orders.read()
+        if STOP in orders:
+            return True
+        if SAVE in orders and not loop.rescuer.parked:
+            threads.start("safelaunch sigterm", _signal_when_saved, worker)
             return True
         time.sleep(0.05)
     return False
+
+
+def _signal_when_saved(worker: Worker) -> None:
+    while (loop := worker.loop) and not loop.rescuer.parked:
+        time.sleep(0.05)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 class _Ending:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import sys
 import time
@@ -15,6 +16,7 @@ from safelaunch.agent import cap, identity
 from safelaunch.agent.worker import Worker
 from safelaunch.core import interruptions
 from safelaunch.core.records import Diagnosis, Failure
+from safelaunch.core.settings import forbids_expandable
 
 _MARK = "_safelaunch_failure"
 _TRACEBACK_CHARACTERS = 8000
@@ -107,15 +109,17 @@ def fatal(worker: Worker, error: BaseException) -> None:
         if killed:
             evidence = (f"loader worker {killed} was killed by SIGKILL",)
             diagnosis = replace(diagnosis, kind="host_oom", cause="loader_worker", phase="data", evidence=evidence)
-        can = loop.can if loop else worker.last[1] if worker.last else worker.able
+        can = set(loop.can if loop else worker.last[1] if worker.last else worker.able)
+        can -= {"allocator"} if diagnosis.kind == "device_oom" and forbids_expandable(os.environ) else set()
         failure = Failure(diagnosis, text, remedies=worker.remedies, can=tuple(sorted(can)))
         if diagnosis.kind in ("device_oom", "host_oom"):
             with worker.guard("measuring"):
                 failure = replace(
-                    failure, footprint=loop.footprint() if loop else measure.stray_footprint(worker, in_sight)
+                    failure,
+                    footprint=loop.footprint(diagnosis.device) if loop else measure.stray_footprint(worker, in_sight),
                 )
         if loop and loop.coach and diagnosis.phase in ("forward", "backward") and not interruptions.find(error):
             failure = loop.coach.in_hand(failure)
         record(worker, error, failure)
     if worker.loop:
-        worker.loop.keeper.rescue(recorded(error))
+        worker.loop.rescuer.after_failure(recorded(error))

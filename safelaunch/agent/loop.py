@@ -1,7 +1,7 @@
 """The interface between a framework's adapter and the rest of the agent.
 
-An adapter makes a `Loop`, and calls `begin`, then `keeper.updating` before the optimizer writes and `step_ended` when
-the step is complete, and at last `end`. It passes batches to a runner, and fills in `save` if the loop can be resumed.
+An adapter makes a `Loop`, and calls `begin`, then `before_update` before the optimizer writes and `step_ended` when
+the step is complete, and at last `end`. It passes batches to a runner, and fills in `saver` if the loop can be resumed.
 """
 
 from __future__ import annotations
@@ -18,11 +18,13 @@ from torch import nn
 from safelaunch.agent import device, failures, identity, measure, mistakes, parallel
 from safelaunch.agent.checkpoints import chance, tensors
 from safelaunch.agent.checkpoints.keeper import Keeper
+from safelaunch.agent.checkpoints.past import Draft, Save
+from safelaunch.agent.checkpoints.rescuer import Rescuer
 from safelaunch.agent.growth import Growth
 from safelaunch.agent.passes import peers
 from safelaunch.agent.passes.coach import Coach
 from safelaunch.agent.passes.evaluator import Evaluator
-from safelaunch.agent.remedies import heap, offload_weights, tier
+from safelaunch.agent.remedies import heap, offload_weights, single_tensor, tier
 from safelaunch.agent.remedies.offload_state import StateOffload, steps_one_by_one
 from safelaunch.agent.remedies.statistics import Statistics
 from safelaunch.agent.worker import Worker
@@ -30,6 +32,8 @@ from safelaunch.core.memory import Footprint
 from safelaunch.core.policy import RUNGS
 from safelaunch.core.receipts import Receipt
 from safelaunch.core.records import Lossy, Trained, Training
+
+_OFFLOADS = ("offload_idle", "offload_optimizer", "offload_weights")
 
 
 class Loop:
@@ -41,8 +45,9 @@ class Loop:
         self.backend = parallel.backend_of(worker, model, optimizers)
         self.model, self.optimizers = self.backend.model, self.backend.optimizers
         self.parameters = self.backend.parameters
-        self.memory = device.of(self.backend.where)
-        self.scales = measure.Scales(self.model, self.memory)
+        self.memories = list(map(device.of, self.backend.cards()))
+        self.memory = self.memories[0]
+        self.scales = measure.Scales(self.model, self.memories)
         self.statistics = Statistics(self.model)
         self.compiled = any(hasattr(m, "_orig_mod") or m._compiled_call_impl for m in model.modules())
         self.lockstep = self.backend.lockstep or worker.remedies.lockstep
@@ -52,26 +57,34 @@ class Loop:
         self.longest_step = 0.0
         self.facts: dict[str, Any] = dict(self.backend.facts)
         self.store = self._store(output)
-        self.keeper, self.growth = Keeper(self), Growth(self)
+        self.keeper, self.rescuer, self.growth = Keeper(self), Rescuer(self), Growth(self)
+        self.may_run_ahead = self.backend.may_run_ahead  # of the device, since `draft` is cheap and complete
         self.coach: Coach | None = None  # set where the script's own code runs between forward and backward
         self.evaluator: Evaluator | None = None
         self.masked: frozenset[Any] = frozenset()  # frozen only while a redo leaves them out
         self.can: set[str] = set()
         self.cannot: dict[str, str] = {}
         self._offloads: list[StateOffload] = []
+        self._for_this_update = contextlib.ExitStack()
         self._resumed_from: str | None = None
         self._stepped_at = time.monotonic()
         self._take_stock()
 
-    def save(self, path: Path, *, shared: bool) -> None:
-        """Write this rank's part of the last finished step and, if `shared`, what all ranks hold alike.
-
-        It may run on a side thread while the other ranks are stuck, so it must hold no collective."""
+    def saver(self, save_tensors: Save) -> Save:
+        """Adds the framework's own state, as it is now, to the weights and the optimizer."""
         raise NotImplementedError
 
-    def notes(self) -> dict[str, Any]:
+    def position(self) -> dict[str, Any]:
+        return {"frozen": self.frozen()}
+
+    def draft(self, *, interrupted: bool) -> Draft:
+        """Of the last step that the host has finished. `interrupted`: a forward of the next may have run."""
+        save = self.backend.saver(self.statistics.as_at_step if interrupted else lambda buffer: buffer)
+        return Draft(self.step, self.saver(save), self.position())
+
+    def notes(self, position: dict[str, Any]) -> dict[str, Any]:
         """What a resume needs beyond the checkpoint's files."""
-        return {"untrained": tensors.untrained_digest(self.parameters, self.backend), "frozen": self.frozen()}
+        return {"untrained": tensors.untrained_digest(self.parameters, self.backend), **position}
 
     def frozen(self) -> list[int]:
         """A script may freeze other layers from step to step, and no framework's checkpoint says which."""
@@ -122,8 +135,11 @@ class Loop:
 
     def _take_stock(self) -> None:
         policy, lockstep = self.worker.policy, self.lockstep
-        for name in ("allocator", "micro_batch", "offload", "max_length"):
+        for name in ("micro_batch", "offload", "max_length"):
             self.offer(name)
+        self.offer("allocator", heap.why_not_expandable() if self.memory.name == "cuda" else None)
+        if self.memory.name == "cuda" and single_tensor.groups(self.optimizers):
+            self.offer("single_tensor")
         self.offer("checkpointing", None if self.scales.blocks else "the model has no repeated blocks")
         self.offer("chunked_loss", None if self.scales.head else "the model has no head over a vocabulary")
         in_step = f"under {self.backend.name} the ranks wait for each other inside the step" if lockstep else None
@@ -155,20 +171,25 @@ class Loop:
         parent = Path(chosen).resolve() if chosen else beside.with_name(f"{beside.name or 'output'}.safelaunch")
         return parent / self.worker.folder.root.name
 
-    def footprint(self) -> Footprint:
-        held = self.backend.adjusted(measure.footprint(self.worker, self.memory, self.parameters, self.optimizers))
-        held = replace(held, appetite=self.scales.appetite, world=identity.place()[1])
-        return replace(held, grown=self.growth.unexplained(held))
+    def footprint(self, card: str | None = None) -> Footprint:
+        """Of the card with this index, or else of the one with the least room."""
+        named = [memory for memory in self.memories if str(memory.where.index) == card]
+        return min(map(self.footprint_on, named or self.memories), key=lambda held: held.room)
+
+    def footprint_on(self, memory: device.Host) -> Footprint:
+        held = self.backend.adjusted(measure.footprint(self.worker, memory, self.parameters, self.optimizers))
+        held = replace(held, appetite=self.scales.appetite_on(memory), world=identity.place()[1])
+        temporaries = single_tensor.temporaries(self.optimizers, memory.where) if self._update_failed() else 0
+        return replace(held, grown=self.growth.unexplained(memory, held), temporaries=temporaries)
+
+    def _update_failed(self) -> bool:
+        return self.rescuer.is_updating and self.worker.phase == "optimizer"
 
     def take_settings(self) -> None:
         """Those that a running process can take up."""
         worker = self.worker
         new = {key for key in worker.settings if key not in worker.in_force and key in self.can}
-        new &= (
-            {"allocator"}
-            if self.backend.sharded
-            else {"allocator", "offload_idle", "offload_optimizer", "offload_weights"}
-        )
+        new &= {"allocator", "single_tensor", *(() if self.backend.sharded else _OFFLOADS)}
         if "allocator" in new and worker.settings["allocator"] == "device":
             heap.expand_segments()
         if new & {"offload_idle", "offload_optimizer"}:
@@ -179,9 +200,9 @@ class Loop:
             if self.memory.name == "cpu" and "allocator" in worker.policy.ladder:
                 heap.keep_returning_memory()  # state that comes and goes would leave the heap in pieces
         if "offload_weights" in new:
-            offload_weights.apply(worker, self.model, self.memory.where)
+            offload_weights.apply(worker, self.model)
         worker.in_force.update({key: worker.settings[key] for key in new})
-        if new:
+        if new - {"single_tensor"}:
             self.memory.release()
         if new and worker.loop is self:
             self.announce()
@@ -194,16 +215,25 @@ class Loop:
         self.step = self.first_step = step
         self.total_steps, self._resumed_from = total_steps, resumed_from
         worker.hello()
+        if self.memory.name == "cuda":
+            self._begin_on_cards()
         self._take_backend_offers(unsaved=not step)
         self.take_settings()
         self.statistics.note_step()
         self.keeper.begin(name)
+        self.rescuer.begin()
         worker.loop = self
         self.announce()
         with worker.guard("checking"):
             mistakes.look_for(self)
         worker.enter("data")
         self._stepped_at = time.monotonic()
+
+    def _begin_on_cards(self) -> None:
+        for memory in self.memories:
+            device.limit_card(memory.where.index, self.worker.policy)
+        if identity.place()[1] > 1:
+            peers.watch_for_aborts()
 
     def announce(self) -> None:
         worker, (rank, world) = self.worker, identity.place()
@@ -229,16 +259,22 @@ class Loop:
 
     def before_update(self) -> None:
         """The optimizer is about to write."""
-        if not self.keeper.is_updating:
-            self.growth.make_room_for_state()
-            self.keeper.updating()
+        if not self.rescuer.is_updating:
+            self.growth.make_room_for_update()
+            self.rescuer.updating()
+            if "single_tensor" in self.worker.in_force:
+                self._for_this_update.enter_context(single_tensor.applied(self.optimizers))
             self.worker.enter("optimizer")
+
+    def update_ended(self, step: int) -> None:
+        self._for_this_update.close()
+        self.rescuer.updated(step)
 
     def step_ended(self, step: int) -> None:
         now = time.monotonic()
         self.longest_step, self._stepped_at = max(self.longest_step, now - self._stepped_at), now
         self.statistics.note_step()
-        self.keeper.updated(step)
+        self.update_ended(step)
         self.worker.enter("data")
         if step == 1 and self.backend.sharded:
             self._take_backend_offers(unsaved=False)
@@ -257,9 +293,9 @@ class Loop:
         self.worker.enter("save")
 
     def leave(self) -> None:
-        self.keeper.close()
+        self.rescuer.close()
         self.worker.loop = None
-        self.worker.in_force = {k: v for k, v in self.worker.in_force.items() if not k.startswith("offload_")}
+        self.worker.in_force = {k: v for k, v in self.worker.in_force.items() if k not in (*_OFFLOADS, "single_tensor")}
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from safelaunch.agent import anatomy, device, identity
-from safelaunch.agent.remedies import tier
+from safelaunch.agent.remedies import paging, tier
 from safelaunch.agent.worker import Worker
 from safelaunch.core.memory import Appetite, Footprint
 
@@ -31,12 +31,12 @@ def state_factor(optimizer: Any) -> float:
 
 def resident(tensors: Iterable[Any], memory: device.Host) -> int:
     found = (tensor for tensor in tensors if isinstance(tensor, torch.Tensor))
-    return sum(anatomy.size(t) for t in found if anatomy.local(t).device.type == memory.name and not tier.holds(t))
+    return sum(anatomy.size(t) for t in found if anatomy.local(t).device == memory.where and not tier.holds(t))
 
 
 def stray_footprint(worker: Worker, parameters: list[Any]) -> Footprint:
     """Outside a loop, the model is that of the last one, or else the one with these parameters."""
-    memory = device.in_use()
+    memory = min(device.in_use(), key=lambda memory: memory.read().free)
     if worker.last and worker.phase != "init":
         reading = memory.read()
         return replace(worker.last[0], used=reading.used, limit=reading.limit, slack=reading.slack)
@@ -49,6 +49,11 @@ def stray_footprint(worker: Worker, parameters: list[Any]) -> Footprint:
 
 def footprint(worker: Worker, memory: device.Host, parameters: list[Any], optimizers: list[Any]) -> Footprint:
     reading = memory.read()
+
+    def is_here(parameter: Any) -> bool:
+        return not parameter.is_cuda or parameter.device == memory.where
+
+    parameters = list(filter(is_here, parameters))
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     by_dtype: Counter[str] = Counter()
     for parameter in parameters:
@@ -57,14 +62,16 @@ def footprint(worker: Worker, memory: device.Host, parameters: list[Any], optimi
     state = idle = 0
     pending = max(0.0, sum(map(anatomy.size, trainable)) - gradients)
     for optimizer in optimizers:
-        coming = state_factor(optimizer) * ("offload_optimizer" not in worker.in_force)
-        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+        coming = state_factor(optimizer) * ("offload_optimizer" not in worker.in_force and not paging.pages(optimizer))
+        for parameter in (
+            parameter for group in optimizer.param_groups for parameter in filter(is_here, group["params"])
+        ):
             held = resident(optimizer.state.get(parameter, {}).values(), memory)
             state += held
             idle += held * (not parameter.requires_grad)
             pending += coming * anatomy.size(parameter) * (parameter.requires_grad and not held)
     return Footprint(
-        *(memory.name, reading.limit, reading.used, reading.slack, reading.foreign),
+        *(memory.name, reading.limit, reading.used, reading.slack, memory.foreign()),
         trainable=resident(trainable, memory),
         frozen=resident((parameter for parameter in parameters if not parameter.requires_grad), memory),
         by_dtype=dict(by_dtype),
@@ -80,15 +87,37 @@ def footprint(worker: Worker, memory: device.Host, parameters: list[Any], optimi
 class Scales:
     """Weighs what each block keeps for backward. Until a block has been weighed, the layers' sizes stand in."""
 
-    def __init__(self, model: nn.Module, memory: device.Host) -> None:
-        self.memory = memory
+    def __init__(self, model: nn.Module, memories: list[device.Host]) -> None:
         self.blocks = anatomy.blocks(model)
         self.head = anatomy.head(model)
         self.length = 0  # of the longest batch that was weighed
+        self._first = memories[0]
+        self._homes = {module: _home(module, memories) for module in (*self.blocks, self.head) if module is not None}
         width = max((4 if not p.is_floating_point() else p.element_size() for p in model.parameters()), default=4)
         kept = [width * _widths(block) for block in self.blocks or [model]]
-        vocabulary = max(anatomy.whole_shape(self.head.weight), default=0) if self.head is not None else 0
-        self.appetite = Appetite(sum(kept), max(kept), sum(kept) / 16, LOGIT_BYTES * vocabulary)
+        self._logits = 0 if self.head is None else LOGIT_BYTES * max(anatomy.matrix_shape(self.head), default=0)
+        self.appetite = Appetite(sum(kept), max(kept), sum(kept) / 16, self._logits)
+
+    def appetite_on(self, memory: device.Host) -> Appetite:
+        """Of the layers on one card. The first may also get a copy of the logits."""
+        whole, homes = self.appetite, list(map(self._homes.get, self.blocks))
+        if len(set(self._homes.values())) < 2:
+            return whole
+        share = homes.count(memory) / max(1, len(homes))
+        logits = whole.logits * (
+            1 if self._homes.get(self.head) is memory else 4 / LOGIT_BYTES * (memory is self._first)
+        )
+        return replace(whole, activations=share * whole.activations, boundaries=share * whole.boundaries, logits=logits)
+
+    def _memory(self, block: nn.Module) -> device.Host | None:
+        """Of DataParallel's copies of a block, the one on the first card is weighed."""
+        if block in self._homes:
+            return self._homes[block]
+        return (
+            self._first
+            if self._first.name == "cuda" and torch.cuda.current_device() == self._first.where.index
+            else None
+        )
 
     @contextlib.contextmanager
     def weighing(self, tokens: int, length: int) -> Iterator[None]:
@@ -99,23 +128,35 @@ class Scales:
         inputs: dict[nn.Module, int] = {}
 
         def start(block: nn.Module, args: tuple[Any, ...]) -> None:
-            if torch.is_grad_enabled() and block not in before:
+            if torch.is_grad_enabled() and block not in before and (memory := self._memory(block)):
                 inputs[block] = anatomy.size(args[0]) if args and isinstance(args[0], torch.Tensor) else 0
-                before[block] = self.memory.allocated()
+                before[block] = memory.allocated()
 
         def end(block: nn.Module, *_: Any) -> None:
-            if block in before and block not in kept:
-                kept[block] = self.memory.allocated() - before[block]
+            if block in before and block not in kept and (memory := self._memory(block)):
+                kept[block] = memory.allocated() - before[block]
 
         handles = [block.register_forward_pre_hook(start) for block in self.blocks]
         handles += [block.register_forward_hook(end, prepend=True) for block in self.blocks]
         try:
-            yield
+            with self.watching_head():
+                yield
         finally:
             for handle in handles:
                 handle.remove()
             if kept and max(kept.values()) > 0:
                 self._learn(kept, inputs, tokens)
+
+    @contextlib.contextmanager
+    def watching_head(self) -> Iterator[None]:
+        """A loss that is fused with the head takes its weight and never calls it, so that there are no logits."""
+        if self.head is None:
+            yield
+            return
+        calls: list[None] = []
+        with self.head.register_forward_pre_hook(lambda *_: calls.append(None)):
+            yield
+        self.appetite = replace(self.appetite, logits=self._logits * bool(calls))
 
     def _learn(self, kept: dict[nn.Module, int], inputs: dict[nn.Module, int], tokens: int) -> None:
         sizes = sorted(max(size, 0) for size in kept.values())
@@ -130,6 +171,13 @@ class Scales:
         )
 
 
+def _home(module: nn.Module, memories: list[device.Host]) -> device.Host:
+    places = {parameter.device for parameter in module.parameters()}
+    return next((memory for memory in memories if memory.where in places), memories[0])
+
+
 def _widths(module: nn.Module) -> int:
-    matrices = [p for m in module.modules() if not isinstance(m, nn.Embedding) for p in m.parameters(recurse=False)]
-    return sum(sum(shape[:2]) for p in matrices if len(shape := anatomy.whole_shape(p)) > 1) or 1
+    layers = [layer for layer in module.modules() if not isinstance(layer, nn.Embedding)]
+    shapes = [anatomy.matrix_shape(layer) for layer in layers if isinstance(layer, nn.Linear)]
+    others = [p for layer in layers if not isinstance(layer, nn.Linear) for p in layer.parameters(recurse=False)]
+    return sum(sum(shape[:2]) for shape in (*shapes, *map(anatomy.whole_shape, others)) if len(shape) > 1) or 1

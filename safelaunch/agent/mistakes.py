@@ -36,7 +36,7 @@ def look_for(loop: Loop) -> None:
     look_for_idle_lora(worker, loop.model)
     if loop.facts.get("sharding_asked") and not loop.backend.sharded:
         worker.tell(f"{loop.facts['sharding_asked']} was dropped: the model is not sharded", "mistake")
-    foreign = loop.memory.read().foreign
+    foreign = max(memory.foreign() for memory in loop.memories)
     if foreign:
         worker.tell(f"other processes hold about {size_text(foreign)} of this job's GPU", "mistake")
 

@@ -41,7 +41,9 @@ def _run(worker: Worker) -> None:
                 Pulse(beat, worker.moves, phase=worker.phase, parked=bool(orders.keys() - {STACKS})).write(path)
             else:
                 loop.keeper.hear(orders)
-                Pulse(beat, worker.moves, loop.step, worker.phase, loop.longest_step, loop.keeper.parked).write(path)
+                loop.rescuer.hear(orders)
+                parked = loop.rescuer.parked  # first, since the step that it has saved is known by then
+                Pulse(beat, worker.moves, loop.rescuer.step, worker.phase, loop.longest_step, parked).write(path)
             del loop
         time.sleep(_BEAT_SECONDS)
 

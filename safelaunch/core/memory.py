@@ -3,9 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import field
 
 from safelaunch.core.values import immutable
+
+# Beside its allocator, a process holds a context (300 to 600 MiB) and the buffers of NCCL and cuBLAS.
+MOST_CONTEXT = 2 * 2**30
+
+
+def context_size(listed: Iterable[int], reserved: int) -> int | None:
+    """What a process holds of a card beside its allocator, from the sizes of all processes that the driver lists.
+
+    In a container the ids in that list are the host's, so the process is taken to be the one that fits best."""
+    beyond = [size - reserved for size in listed if size >= 0.99 * reserved]  # sizes in messages are rounded
+    return min(MOST_CONTEXT, max(0, min(beyond))) if beyond else None
 
 
 def size_text(count: float) -> str:
@@ -61,6 +73,7 @@ class Footprint:
     buckets: int = 0
     spare_below: int | None = None  # free in the tier below: the host for a GPU, the disk for the host
     appetite: Appetite = field(default_factory=Appetite)
+    temporaries: int = 0  # of an optimizer step on whole groups of tensors, where that is what failed
 
     @property
     def room(self) -> float:

@@ -32,6 +32,17 @@ def sign(folder: RunFolder, receipt: Receipt) -> None:
     codec.store(_home(folder, receipt) / f"{receipt.rank}.json", receipt)
 
 
+def completes(folder: RunFolder, receipt: Receipt) -> bool:
+    """Whether the checkpoint is whole now that this receipt is signed. Of ranks that sign at once, one is told so."""
+    home = _home(folder, receipt)
+    group = next((group for group in signed(folder, receipt.loop) if _home(folder, group[0]) == home), None)
+    if group and is_whole(group):
+        with interruptions.suppress(OSError):
+            (home / f"whole-{_written(group)}").touch(exist_ok=False)
+            return True
+    return False
+
+
 def listing(path: Path) -> dict[str, tuple[int, ...]]:
     files: dict[str, tuple[int, ...]] = {}
     for directory, _, names in os.walk(path):

@@ -45,6 +45,10 @@ def _half(held: Footprint) -> float:
 
 # In the order in which they are taken within a rung. The slow-downs are rough, and serve to rank the choices.
 LADDER_SETTINGS = (
+    Setting(
+        *("single_tensor", "allocator", True, "stepping the optimizer one tensor at a time (foreach=False)"),
+        *(lambda held: max(0, held.temporaries - 2 * held.largest), 1.02, True),
+    ),
     Setting("small_buckets", "shard", SMALL_BUCKET, "smaller communication buckets", lambda held: held.buckets, 1.03),
     Setting("zero_stage_2", "shard", True, "ZeRO stage 2", _higher_stage(2), 1.05),
     Setting("zero_stage_3", "shard", True, "ZeRO stage 3", _higher_stage(3), 1.3),
@@ -81,11 +85,22 @@ RUNG_OF = {
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
+def _allocator_options(environ: Mapping[str, str]) -> list[str]:
+    first = next((environ[name] for name in _ALLOCATOR_VARIABLES if name in environ), "")
+    return [option for option in first.split(",") if option.strip()]
+
+
+def forbids_expandable(environ: Mapping[str, str]) -> bool:
+    """People switch it off for a reason: it breaks CUDA IPC in some containers, and vLLM's sleep mode."""
+    return any("".join(option.split()) == "expandable_segments:False" for option in _allocator_options(environ))
+
+
 def allocator_environment(environ: Mapping[str, str], *, gpu: bool) -> dict[str, str]:
     """The variables to set for the allocator rung, with the user's own options kept."""
     if not gpu:
         return {"MALLOC_MMAP_THRESHOLD_": environ.get("MALLOC_MMAP_THRESHOLD_") or str(MMAP_THRESHOLD)}
-    present = [name for name in _ALLOCATOR_VARIABLES if name in environ]
-    options = [option for option in environ[present[0]].split(",") if option.strip()] if present else []
-    options = [option for option in options if option.partition(":")[0].strip() != "expandable_segments"]
-    return dict.fromkeys([_ALLOCATOR_VARIABLES[0], *present], ",".join([*options, "expandable_segments:True"]))
+    if forbids_expandable(environ):
+        return {}
+    options = [each for each in _allocator_options(environ) if each.partition(":")[0].strip() != "expandable_segments"]
+    names = [_ALLOCATOR_VARIABLES[0], *(name for name in _ALLOCATOR_VARIABLES if name in environ)]
+    return dict.fromkeys(names, ",".join([*options, "expandable_segments:True"]))

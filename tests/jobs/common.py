@@ -1,6 +1,8 @@
 """What the test jobs share: options, data, a small model, real memory caps and faults. None of it knows safelaunch."""
 
 import atexit
+import contextlib
+import ctypes
 import json
 import multiprocessing
 import os
@@ -20,6 +22,7 @@ import torch
 DEFAULTS = {
     "out": "out",
     "room": None,  # MiB that the training may take beyond what the process holds when it is capped
+    "cards": 1,  # that one process uses
     "steps": 6,
     "samples": 48,
     "batch": 4,
@@ -35,6 +38,10 @@ DEFAULTS = {
     "leak": 0,  # MiB a step
 }
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+GIVEN = json.loads(next(word for word in sys.argv[1:] if word.startswith("{")))
+if "LOCAL_RANK" not in os.environ:  # Trainer would spread the job over all the cards that it sees
+    _cards = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3").split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(_cards[: GIVEN.get("cards", 1)])
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if GPU else torch.device("cpu")
 _leaked, _capped = [], []
@@ -45,8 +52,7 @@ if WORLD > 1:
 
 
 def options(**defaults):
-    given = json.loads(next(word for word in sys.argv[1:] if word.startswith("{")))
-    chosen = types.SimpleNamespace(**{**DEFAULTS, **defaults, **given})
+    chosen = types.SimpleNamespace(**{**DEFAULTS, **defaults, **GIVEN})
     Path(chosen.out).mkdir(parents=True, exist_ok=True)
     note(chosen, "start")
     return chosen
@@ -66,11 +72,20 @@ def cap(room):
         kernel.confine(room * 2**20, *os.environ["FAKE_CGROUP"].split(":", 1))
         return
     if GPU:
-        total = torch.cuda.get_device_properties(DEVICE).total_memory
-        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved(DEVICE) + room * 2**20) / total, DEVICE)
+        for card in range(torch.cuda.device_count()) if "cards" in GIVEN else [DEVICE.index]:
+            cap_card(card, room * 2**20)
         return
     held = 1024 * int(Path("/proc/self/status").read_text().partition("VmData:")[2].split()[0])
     resource.setrlimit(resource.RLIMIT_DATA, (held + room * 2**20,) * 2)
+
+
+def cap_card(card, room):
+    """A simulated card shrinks, and keeps that size after a relaunch. On a real one, torch's allocator is capped."""
+    if os.environ.get("SAFELAUNCH_TEST_GPU") == "sim":
+        ctypes.CDLL(None).cudasim_leave_room(card, ctypes.c_size_t(room))
+    else:
+        total = torch.cuda.get_device_properties(card).total_memory
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved(card) + room) / total, card)
 
 
 def time_is_up(number, frame):
@@ -87,12 +102,17 @@ def fault(chosen, place, step):
             continue
         if not planned.get("always"):
             marker.touch()
+        time.sleep(planned.get("after", 0))  # for the other ranks to get as far as they can
         if planned["do"] == "tear":
             os.truncate(max(Path(chosen.out).glob("model/checkpoint-*/optimizer.pt")), 100)
         if planned["do"] in ("kill", "tear"):
             os.kill(os.getpid(), signal.SIGKILL)
         elif planned["do"] == "late_kill":  # at no particular place
             threading.Timer(planned["seconds"], os.kill, (os.getpid(), signal.SIGKILL)).start()
+        elif planned["do"] == "freeze":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        elif planned["do"] == "stall":
+            time.sleep(planned["seconds"])
         elif planned["do"] == "kill_loader":
             multiprocessing.active_children()[0].kill()
             time.sleep(60)  # until torch's handler for SIGCHLD raises
@@ -101,12 +121,14 @@ def fault(chosen, place, step):
             signal.raise_signal(signal.SIGALRM)
         elif planned["do"] == "preempt":
             os.kill(int(Path("job.pid").read_text()), signal.SIGTERM)
+            time.sleep(planned.get("seconds", 0))
         elif planned["do"] == "fill":  # the disk, but for a little
             Path(chosen.out, "junk").write_bytes(bytes(shutil.disk_usage(chosen.out).free - 16384))
         elif planned["do"] == "bug":
             raise ValueError("a bug, though this says CUDA out of memory")
         elif planned["do"] == "hog":  # a real failed allocation, of a size that a cap refuses
-            torch.empty((chosen.room + 64) * 2**20, dtype=torch.uint8, device=DEVICE)
+            held = torch.cuda.memory_reserved(DEVICE) if GPU else 0
+            torch.empty(held + (chosen.room + 64) * 2**20, dtype=torch.uint8, device=DEVICE)
 
 
 def watch_passes(chosen, layer, step):
@@ -161,11 +183,18 @@ def llama(chosen):
 
 def weights(model):
     whole = {}
-    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-        if hasattr(tensor, "ds_id"):
-            tensor.all_gather()
-        whole[name] = tensor.full_tensor().detach() if hasattr(tensor, "full_tensor") else tensor.detach()
+    with model.summon_full_params(model) if hasattr(model, "summon_full_params") else contextlib.nullcontext():
+        for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+            if hasattr(tensor, "ds_id"):
+                tensor.all_gather()
+            values = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+            whole[name.replace("_fsdp_wrapped_module.", "")] = values.detach().to("cpu", copy=GPU or WORLD > 1)
     return whole
+
+
+def syncs():
+    """How often the host has waited for a simulated card."""
+    return ctypes.CDLL(None).cudasim_syncs() if os.environ.get("SAFELAUNCH_TEST_GPU") == "sim" else None
 
 
 def keep(chosen, name, model):

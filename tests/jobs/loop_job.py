@@ -1,16 +1,19 @@
 """A hand-written loop with no resume of its own, on plain PyTorch, DDP, FSDP, Accelerate or a DeepSpeed engine."""
 
 import contextlib
+import datetime
 import os
 from pathlib import Path
 
 import common
+import losses
 import torch
 from torch import nn
 
 chosen = common.options(
     on="plain", model="tiny", own_loss=False, scaler=False, shuffle=False, epochs=1, zero=None, api=False, dropout=0.0,
-    evaluate=None, seeded=True, workers=0, frozen=False, lora=False, sigchld=True,
+    evaluate=None, seeded=True, workers=0, frozen=False, lora=False, sigchld=True, waits=True, fsdp=None,
+    loss="torch", autocast=None, timeout=600,
 )  # fmt: skip
 
 
@@ -38,6 +41,8 @@ class Tiny(nn.Module):
         x = self.embed(input_ids)
         for layer in self.layers:
             x = layer(x)
+        if chosen.loss == "fused":
+            return {"loss": losses.Fused.apply(x[:, :-1].flatten(0, 1), self.head.weight, labels[:, 1:].flatten())}
         logits = self.head(x)
         return {"logits": logits} if labels is None else {"loss": next_token_loss(logits, labels), "logits": logits}
 
@@ -76,7 +81,8 @@ class History:
 
 
 def next_token_loss(logits, labels):
-    return nn.functional.cross_entropy(logits[:, :-1].reshape(-1, logits.size(-1)).float(), labels[:, 1:].reshape(-1))
+    function = losses.Whole.apply if chosen.loss == "function" else nn.functional.cross_entropy
+    return function(logits[:, :-1].reshape(-1, logits.size(-1)).float(), labels[:, 1:].reshape(-1))
 
 
 def collate(rows):
@@ -86,20 +92,23 @@ def collate(rows):
 
 
 def loss_of(batch):
-    batch = {name: value.to(common.DEVICE) for name, value in batch.items()}
+    batch = {name: value.to(common.DEVICE, non_blocking=not chosen.waits) for name, value in batch.items()}
     if chosen.model == "vision":
         side = batch["input_ids"].shape[1]
         images = torch.randn(len(batch["labels"]), 3, side, side, generator=torch.Generator().manual_seed(side))
         return nn.functional.cross_entropy(model(images.to(common.DEVICE)), batch["input_ids"][:, 0] % 10)
     if chosen.own_loss:
         return next_token_loss(model(batch["input_ids"], batch["attention_mask"])["logits"], batch["labels"])
-    return model(**batch)["loss"]
+    loss = model(**batch)["loss"]
+    return loss.mean() if chosen.on == "dp" else loss
 
 
 if common.GPU:
     torch.cuda.set_device(common.DEVICE)
 if chosen.on in ("ddp", "fsdp", "fsdp1"):
-    torch.distributed.init_process_group("nccl" if common.GPU else "gloo")
+    torch.distributed.init_process_group(
+        "nccl" if common.GPU else "gloo", timeout=datetime.timedelta(seconds=chosen.timeout)
+    )
 if getattr(chosen, "cap_at", None) == "load":
     torch.optim.SGD(nn.Linear(1, 1).parameters())  # this imports a good deal
     common.cap(chosen.room)
@@ -115,6 +124,8 @@ if chosen.lora:
 plain.to(common.DEVICE)
 common.keep(chosen, "initial", plain)
 
+if chosen.on == "dp":
+    model = nn.DataParallel(plain)
 if chosen.on == "ddp":
     model = nn.parallel.DistributedDataParallel(plain, bucket_cap_mb=0.2)
 if chosen.on == "fsdp":
@@ -143,9 +154,11 @@ loader = torch.utils.data.DataLoader(
     share, chosen.batch, shuffle=chosen.shuffle, collate_fn=collate, num_workers=chosen.workers
 )
 if chosen.on == "accelerate":
-    from accelerate import Accelerator
+    from accelerate import Accelerator, FullyShardedDataParallelPlugin
 
-    accelerator = Accelerator(cpu=not common.GPU)
+    wrapping = {"auto_wrap_policy": "transformer_based_wrap", "transformer_cls_names_to_wrap": ["Block"]}
+    plugin = chosen.fsdp and FullyShardedDataParallelPlugin(chosen.fsdp, use_orig_params=True, **wrapping)
+    accelerator = Accelerator(cpu=not common.GPU, fsdp_plugin=plugin)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 if chosen.on == "deepspeed":
     import deepspeed
@@ -182,7 +195,10 @@ for epoch in range(chosen.epochs):
         history.mean += batch["labels"].numel() / 1000  # also between the fetch and the forward
         last = (index + 1) % chosen.accumulation == 0 or index == len(loader) - 1
         with model.no_sync() if chosen.on == "ddp" and not last else contextlib.nullcontext():
-            loss = loss_of(batch)
+            with torch.autocast(
+                common.DEVICE.type, getattr(torch, chosen.autocast or "bfloat16"), bool(chosen.autocast)
+            ):
+                loss = loss_of(batch)
             if chosen.on == "deepspeed":
                 model.backward(loss)
                 model.step()
@@ -197,9 +213,10 @@ for epoch in range(chosen.epochs):
             scheduler.step()
             optimizer.zero_grad()
         step += 1
-        history.mean = 0.9 * history.mean + 0.1 * loss.item()
+        seen = loss.item() if chosen.waits else 0.0
+        history.mean = 0.9 * history.mean + 0.1 * seen
         if not (chosen.api and safelaunch.replaying()):
-            common.note(chosen, "step", step=step, loss=loss.item())
+            common.note(chosen, "step", step=step, loss=seen, syncs=common.syncs())
             common.leak(chosen)
     if chosen.epochs > 1 and not common.RANK:
         torch.save(step + plain.head.weight.detach(), Path(chosen.out, f"epoch-{epoch}.pt"))
@@ -208,8 +225,4 @@ for epoch in range(chosen.epochs):
 
 zero = model.config["zero_optimization"] if chosen.zero else None
 common.note(chosen, "end", zero=zero, workers=loader.num_workers, mean=history.mean)
-if chosen.on == "fsdp1":
-    with FullyShardedDataParallel.summon_full_params(model):
-        common.keep(chosen, "final", model)
-else:
-    common.keep(chosen, "final", plain)
+common.keep(chosen, "final", model if hasattr(model, "summon_full_params") else plain)

@@ -6,11 +6,12 @@ from pathlib import Path
 import common
 import numpy
 import torch
+import transformers
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 chosen = common.options(
     lora=False, zero=None, fsdp=False, loss=None, lisa=0, evaluate=None, stream=False, shuffle=False, arguments={},
-    pretrained=False, quantised=False, resumes=False, resume_from=None, shared=False,
+    pretrained=False, quantised=False, resumes=False, resume_from=None, shared=False, spread=False,
 )  # fmt: skip
 
 
@@ -27,6 +28,7 @@ class Watch(TrainerCallback):
 
     def on_step_end(self, args, state, control, lr_scheduler, **_):
         common.note(chosen, "step", step=state.global_step, rate=lr_scheduler.get_last_lr()[0], epoch=state.epoch)
+        common.note(chosen, "syncs", count=common.syncs())
         common.leak(chosen)
 
     def on_log(self, args, state, control, logs, **_):
@@ -90,17 +92,21 @@ settings = {
     **({"ddp_backend": "gloo"} if common.WORLD > 1 and not common.GPU and not zero else {}),
     **({"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 16} if chosen.evaluate else {}),
 }
+if chosen.fsdp and common.GPU:
+    settings["fsdp"] = "full_shard auto_wrap" if transformers.__version__ < "5" else True
+    settings["fsdp_config"] = {"version": chosen.fsdp}
 args = TrainingArguments(**{**settings, **chosen.arguments})
 
 model = plain = common.llama(chosen)
-if chosen.pretrained or chosen.quantised:
+if chosen.pretrained or chosen.quantised or chosen.spread:
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     base = Path(chosen.out, f"base-{common.RANK}")
     plain.config.save_pretrained(base)
     torch.save(plain.state_dict(), base / "pytorch_model.bin")
     four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4") if chosen.quantised else None
-    model = plain = AutoModelForCausalLM.from_pretrained(base, quantization_config=four_bits)
+    placing = {"device_map": "auto"} if chosen.spread else {}
+    model = plain = AutoModelForCausalLM.from_pretrained(base, quantization_config=four_bits, **placing)
 layers = plain.model.layers
 if chosen.shared:
     layers[0].mlp = layers[-1].mlp
@@ -123,7 +129,7 @@ trainer = Custom(
     compute_metrics=lambda result: {"hits": float((result.predictions[:, :-1] == result.label_ids[:, 1:]).sum())},
     preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1),
 )
-if chosen.fsdp:
+if chosen.fsdp and not common.GPU:
     # accelerate applies FSDP only on a GPU, so the model is sharded here, and prepared as it is.
     from torch.distributed.fsdp import fully_shard
 
@@ -145,5 +151,7 @@ common.note(
     pinned=getattr(loader, "base_dataloader", loader).pin_memory,
     zero=engine and engine.config["zero_optimization"],
     optimizer=type(engine.basic_optimizer).__name__ if engine else None,
+    wrapper=type(trainer.model_wrapped).__name__,
+    cards=sorted({parameter.device.index or 0 for parameter in plain.parameters()}),
 )
-common.keep(chosen, "final", plain)
+common.keep(chosen, "final", trainer.model_wrapped if common.GPU and chosen.fsdp == 1 else plain)

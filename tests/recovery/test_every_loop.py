@@ -16,7 +16,7 @@ LOOPS = {
     "trainer_ddp": ("trainer_job", TWO),
     "trainer_zero2": ("trainer_job", {**TWO, "zero": {"stage": 2}}),
     "trainer_zero3": ("trainer_job", {**TWO, "zero": ZERO_3}),
-    "trainer_fsdp": ("trainer_job", {**TWO, "fsdp": True}),
+    "trainer_fsdp": ("trainer_job", {**TWO, "fsdp": 2}),
     "handwritten_ddp": ("loop_job", {**TWO, "on": "ddp"}),
     "handwritten_fsdp": ("loop_job", {**TWO, "on": "fsdp"}),
     "handwritten_accelerate": ("loop_job", {"on": "accelerate"}),

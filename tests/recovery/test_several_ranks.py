@@ -76,7 +76,7 @@ def test_zero3_recomputes_and_chunks_in_step(jobs):
 
 @pytest.mark.variation
 def test_fsdp_is_rescued_and_loses_no_step(jobs):
-    run, roomy = jobs.pair("trainer_job", launcher="torchrun", fsdp=True, optimizer="adam", **LONG)
+    run, roomy = jobs.pair("trainer_job", launcher="torchrun", fsdp=2, optimizer="adam", **LONG)
     run.assert_same_as(roomy, starts=2)
 
 

@@ -59,7 +59,12 @@ def _generators(owner: Any) -> Iterator[torch.Generator]:
 def digest(batch: Any) -> str:
     """Tells whether a loader gives the same batch as it did in an earlier process."""
     leaves = tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
-    sample = [leaf.flatten()[:: max(1, leaf.numel() // 4096)].tolist() for leaf in leaves if torch.is_tensor(leaf)]
+    sample = [_sample(leaf) for leaf in leaves if torch.is_tensor(leaf)]
     return hashlib.sha256(
         repr([sample, [leaf for leaf in leaves if isinstance(leaf, (str, int))]]).encode()
     ).hexdigest()[:16]
+
+
+def _sample(tensor: torch.Tensor) -> list[Any]:
+    """On the host, since picking the values would take memory on a card that may be full."""
+    return tensor.detach().cpu().flatten()[:: max(1, tensor.numel() // 4096)].tolist()

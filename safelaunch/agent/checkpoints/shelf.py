@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import time
 from collections.abc import Callable
@@ -39,7 +40,7 @@ class Shelf:
     @property
     def size(self) -> int:
         """Of the last checkpoint. Other ranks may have added to it since this one signed."""
-        self._size = max(self._size, _size(self._last) if self._last else 0)
+        self._size = max(self._size, bytes_in(self._last) if self._last else 0)
         return self._size
 
     def groups(self) -> list[list[Receipt]]:
@@ -55,13 +56,13 @@ class Shelf:
             return f"one of about {size_text(size)} would exceed the recipe's cap"
         if limit is not None:
             self._shrink_to(limit - size, spare=path)
-        if self.free() + _size(path) < size + reserve:
+        if self.free() + bytes_in(path) < size + reserve:
             return f"{self.store.parent} lacks room for {size_text(size)} beside the job's own next save"
         return None
 
     def _shrink_to(self, limit: int, *, spare: Path) -> None:
         """This loop's own go first, since the new one replaces them."""
-        held = {path: _size(path) for path in self._paths() if path != spare}
+        held = {path: bytes_in(path) for path in self._paths() if path != spare}
         for path in sorted(held, key=lambda path: (not path.name.startswith(f"{self.name}-"), path.name)):
             if sum(held.values()) > limit:
                 shutil.rmtree(path, ignore_errors=True)
@@ -101,7 +102,7 @@ class Shelf:
         )
         receipts.sign(worker.folder, receipt)
         self._last, self._size = path, sum(size for size, _ in files.values())
-        if rank == 0:
+        if receipts.completes(worker.folder, receipt):
             worker.write(Saved(step, str(path), reason, round(seconds, 3), self._size))
         self.prune()
 
@@ -134,5 +135,11 @@ class Shelf:
         return bool(paths)
 
 
-def _size(path: Path) -> int:
-    return sum(size for size, _ in receipts.listing(path).values())
+def bytes_in(path: Path) -> int:
+    """With the files that are still being written."""
+    total = 0
+    for directory, _, names in os.walk(path):
+        for name in names:
+            with interruptions.suppress(OSError):
+                total += os.stat(os.path.join(directory, name)).st_size
+    return total

@@ -17,12 +17,10 @@ class Snapshot:
 
     def __init__(self, objects: Iterable[Stateful]) -> None:
         self._watched: list[tuple[torch.Tensor, int]] = []
-        self._states = [self._kept(each.state_dict()) for each in objects]
+        self.states = [self._kept(each.state_dict()) for each in objects]
 
-    def states(self) -> list[Any]:
-        if any(tensor._version != version for tensor, version in self._watched):
-            raise RuntimeError("a tensor of an object given to `resumable` has changed since the last step ended")
-        return self._states
+    def has_changed(self) -> bool:
+        return any(tensor._version != version for tensor, version in self._watched)
 
     def _kept(self, state: Any) -> Any:
         if isinstance(state, torch.Tensor):

@@ -11,7 +11,7 @@ from torch import nn
 
 from safelaunch.agent import anatomy
 from safelaunch.agent.checkpoints import chance
-from safelaunch.agent.remedies import tier
+from safelaunch.agent.remedies import paging, tier
 
 WEIGHTS = "pytorch_model.bin"
 _FROZEN_BYTES = 256 * 2**20  # above this, weights that never train are left out: the script loads them itself
@@ -38,19 +38,17 @@ def untrained_digest(parameters: list[Any], backend: Any) -> str:
     trained = backend.trained
     frozen = [] if backend.sharded else [parameter for parameter in parameters if parameter not in trained]
     return chance.digest(
-        [parameter.detach().flatten()[:8].bfloat16() for parameter in frozen if tier.is_plain(parameter)]
+        [parameter.detach().flatten()[:8].cpu().bfloat16() for parameter in frozen if tier.is_plain(parameter)]
     )
 
 
-def save_whole(path: Path, model: nn.Module, named: dict[str, Any], optimizers: list[Any]) -> None:
+def save_whole(path: Path, buffers: dict[str, Any], named: dict[str, Any], optimizers: list[Any]) -> None:
     """`named` are the model's parameters: it may show stand-ins for them now. Its `state_dict` may copy or gather."""
     stepped = {p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
     frozen = [parameter for parameter in named.values() if parameter not in stepped]
     keeps_frozen = all(map(tier.is_plain, frozen)) and sum(map(anatomy.size, frozen)) <= _FROZEN_BYTES
     kept = {name: parameter for name, parameter in named.items() if keeps_frozen or parameter in stepped}
-    write(
-        {name: tensor.detach() for name, tensor in {**kept, **anatomy.lasting_buffers(model)}.items()}, path / WEIGHTS
-    )
+    write({name: tensor.detach() for name, tensor in {**kept, **buffers}.items()}, path / WEIGHTS)
     for index, optimizer in enumerate(optimizers):
         others = [parameter.detach() for parameter in _outside(optimizer, named)]
         write({**optimizer.state_dict(), **({"parameters": others} if others else {})}, _optimizer_file(path, index))
@@ -75,7 +73,7 @@ def load_whole(path: Path, model: nn.Module, named: dict[str, Any], optimizers: 
             parameter.copy_(tensor)
         optimizer.load_state_dict(saved)
         for state in optimizer.state.values():
-            on_host = {k: v for k, v in state.items() if torch.is_tensor(v) and v.device.type == "cpu"}
+            on_host = {k: v for k, v in state.items() if torch.is_tensor(v) and v.is_cpu and not paging.holds(v)}
             state.update({name: value.clone() for name, value in on_host.items() if not tier.holds(value)})
 
 

@@ -15,6 +15,7 @@ from torch import nn
 
 from safelaunch.agent import exits
 from safelaunch.agent.checkpoints import marks, shelf
+from safelaunch.agent.checkpoints.past import Save
 from safelaunch.agent.loop import Loop, following
 from safelaunch.agent.patching import wrapped
 from safelaunch.agent.remedies.offload_state import steps_one_by_one
@@ -65,11 +66,16 @@ class MarkedLoop(Loop):
     def restore_rates(self) -> None:
         marks.restore_rates(self.optimizers, self.mark["groups"])
 
-    def save(self, path: Path, *, shared: bool) -> None:
-        if not self.mark:
-            raise RuntimeError("no step has ended since the job's own checkpoint")
-        marks.write(self.mark, path)
-        self.backend.save(path, shared=shared)
+    def saver(self, save_tensors: Save) -> Save:
+        mark = self.mark
+
+        def save(path: Path, shared: bool) -> None:
+            if not mark:
+                raise RuntimeError("no step has ended since the job's own checkpoint")
+            marks.write(mark, path)
+            save_tensors(path, shared)
+
+        return save
 
     @contextlib.contextmanager
     def passing_over(self) -> Iterator[None]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from safelaunch.agent import cap
+from safelaunch.agent import cap, device
 from safelaunch.agent.frameworks.handwritten import Scout
 from safelaunch.agent.passes import backward
 from safelaunch.agent.patching import wrap
@@ -58,14 +59,14 @@ def _apply_memory_limit(worker: Worker) -> None:
         cap.lower_to(size or int((share or 1) * cap.machine()))
         return
 
-    def limit(index: int) -> None:
-        total = torch.cuda.get_device_properties(index).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, size / total if size else float(share or 1)), index)
-
     def set_device(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
-        limit(torch.cuda.current_device())
+        device.limit_card(torch.cuda.current_device(), worker.policy)
 
-    # Only the device in use: capping the others could make a context on each of them.
-    torch.cuda._lazy_call(lambda: limit(torch.cuda.current_device()))
+    def limit_first() -> None:
+        """A rank has not chosen its card yet when CUDA starts."""
+        device.limit_card(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count(), worker.policy)
+
+    # Only the cards in use, since capping another makes a context on it. A loop adds those that its model is on.
+    torch.cuda._lazy_call(limit_first)
     wrap(torch.cuda, "set_device", set_device)

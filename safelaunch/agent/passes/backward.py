@@ -31,7 +31,8 @@ def install(worker: Worker) -> None:
             return original(tensors, *args, **kwargs)
         if state.weight is not None:
             roots = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
-            if not any(root.requires_grad for root in roots):
+            # Any other pass without a graph would add nothing to the step, and gets torch's own error.
+            if not any(root.requires_grad for root in roots) and (not state.weight or _is_masked(worker)):
                 return None  # a probe, or a redo in which every parameter that it reaches is done
             state.before()
             tensors = [root * state.weight for root in roots] if state.weight != 1 else roots
@@ -53,6 +54,10 @@ def install(worker: Worker) -> None:
         return loop.run_backward(run, tensors, simple=not keeps_graph and kwargs.get("inputs") is None)
 
     wrap(torch.autograd, "backward", backward)
+
+
+def _is_masked(worker: Worker) -> bool:
+    return bool(worker.loop and worker.loop.masked)
 
 
 @contextlib.contextmanager

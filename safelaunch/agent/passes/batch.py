@@ -33,7 +33,12 @@ class Batch:
 
     @property
     def counted_shape(self) -> Shape:
-        return Shape(self.rows, self.length * self.group, max(self.ends) * self.group)
+        return Shape(self.shape.rows, self.shape.length, max(self.ends) * self.group)
+
+    @functools.cached_property
+    def share(self) -> Batch:
+        """What one card gets of it."""
+        return Batch(self._kind(self.inputs), self.group)
 
     @functools.cached_property
     def is_splittable(self) -> bool:

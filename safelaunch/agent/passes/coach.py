@@ -59,6 +59,8 @@ class Coach:
         if not batch.is_splittable:
             self.worker.tell("micro_batch does not apply: the inputs are not made of rows")
             able.discard("micro_batch")
+        if not self.loop.scales.appetite.logits:
+            able.discard("chunked_loss")
         if not batch.is_sequence:
             able.discard("max_length")
         if "micro_batch" in able and self.weighting and self.weighting.inexact:
@@ -69,7 +71,7 @@ class Coach:
         self.shape = shape = batch.shape
         self.treatment, self._peak, self._room = PLAIN, 0, math.inf
         if shape.tokens > self._announced and not self.evaluating:
-            self._announced = int(1.1 * shape.tokens)
+            self._announced, self.loop.growth.is_unsure = int(1.1 * shape.tokens), True
             with self.worker.guard("measuring"):
                 held = self.loop.footprint()
                 self.worker.write(Measured(held, shape, tuple(sorted(self.loop.can))))
@@ -156,8 +158,9 @@ class Coach:
         if self.weighting or self.shape.rows < 2 or "micro_batch" not in self.able(batch):
             return
         try:
-            with self.apart(), self.eager(), backward.weighted(0), self.loop.part(last=False, probe=True):
-                self.weighting = weighting.probe(self.loop.model, batch, loss_of, prior=self.prior, agree=self.agree)
+            loop, sample = self.loop, batch.share
+            with self.apart(), self.eager(), backward.weighted(0), loop.part(last=False, probe=True):
+                self.weighting = weighting.probe(loop.model, sample, loss_of, prior=self.prior, agree=self.agree)
         except peers.CollectiveInPass:
             raise
         except Exception as error:
@@ -184,9 +187,10 @@ class Coach:
         return torch.compiler.set_stance("force_eager") if self.loop.compiled else contextlib.nullcontext()
 
     @contextlib.contextmanager
-    def applied(self, treatment: Treatment, *, judged: bool = True) -> Iterator[None]:
-        """`judged`: the loss is computed inside, so it can be seen whether it was chunked."""
+    def applied(self, treatment: Treatment, *, judged: bool = True, replica: Any = None) -> Iterator[None]:
+        """`judged`: the loss is computed inside, so its chunking can be seen. `replica` runs in the model's place."""
         loop, outcome = self.loop, None
+        twins = {} if replica is None else dict(zip(loop.model.modules(), replica.modules()))
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.eager())
             for config in anatomy.configs(loop.model) if not self.evaluating else ():
@@ -195,9 +199,9 @@ class Coach:
             if treatment.allocator:
                 stack.enter_context(heap.returning_memory())
             if treatment.offload and not self.evaluating:
-                stack.enter_context(offload_activations.applied(self.worker, loop.memory.where))
+                stack.enter_context(offload_activations.applied(self.worker, loop.memory.name))
             if treatment.checkpointing:
-                stack.enter_context(checkpointing.applied(loop.scales.blocks))
+                stack.enter_context(checkpointing.applied([twins.get(b, b) for b in loop.scales.blocks]))
             if treatment.chunked_loss and loop.scales.head is not None:
                 if not self.evaluating:
                     loop.backend.hold(loop.scales.head)
@@ -205,7 +209,9 @@ class Coach:
                 size = cost.chunk_tokens(most)
                 # Each chunk gathers a sharded head, so all ranks need the same number of them.
                 chunks = lambda tokens: max(1, -(-(most if loop.lockstep else tokens) // size))  # noqa: E731
-                outcome = stack.enter_context(chunked_loss.applied(loop.scales.head, chunks))
+                outcome = stack.enter_context(
+                    chunked_loss.applied(twins.get(loop.scales.head, loop.scales.head), chunks)
+                )
             yield
         if outcome and judged and not outcome.chunked:
             self.unable.add("chunked_loss")
@@ -245,14 +251,14 @@ class Coach:
         """The treatment for a redo. Raises where there is to be none."""
         loop, worker = self.loop, self.worker
         phase = worker.phase
-        if loop.keeper.is_updating:
+        if loop.rescuer.is_updating:
             raise error
         diagnosis, text = self._diagnose(error)
         exhausted = self.is_exhaustion(diagnosis)
         suspects = [rung for rung in _SUSPECTS if rung in treatment.rungs and rung not in self._proven]
         redoable = redoable and "redo" in loop.can and not loop.lockstep and repeats < _MOST_REDOS
         if isinstance(error, peers.CollectiveInPass) and worker.loop is loop:
-            loop.keeper.restart_in_lockstep(error)
+            loop.rescuer.restart_in_lockstep(error)
         if not exhausted and (diagnosis.kind != "error" or not suspects):
             raise error
         self.let_go(error)
@@ -275,7 +281,7 @@ class Coach:
             except peers.CollectiveInPass:
                 worker.remedies, redoable = replace(worker.remedies, lockstep=True), False
             worker.enter(phase)
-        footprint = loop.footprint()
+        footprint = loop.footprint(diagnosis.device)
         can = tuple(sorted(self.able(batch)))
         failure = replace(
             failure, footprint=footprint, shape=self.shape, fitted=self.fitted, can=can, remedies=worker.remedies
@@ -302,6 +308,7 @@ class Coach:
     def let_go(self, error: BaseException) -> None:
         """The traceback holds the activations, and so does the autograd engine until it has run again."""
         failures.detach(error)
+        torch.clear_autocast_cache()  # its casts belong to the graph that failed
         if "could not create a primitive" in str(error):
             torch.backends.mkldnn.enabled = False  # once its compiler has lacked memory, it fails for good
         if not self.loop.lockstep:

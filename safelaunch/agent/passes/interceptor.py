@@ -19,6 +19,7 @@ from safelaunch.agent.passes.split import Split
 from safelaunch.agent.patching import replaced, wrapped
 from safelaunch.agent.remedies import heap
 from safelaunch.agent.remedies.max_length import Truncation
+from safelaunch.agent.remedies.stand_in import made_real
 from safelaunch.core.memory import Treatment
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class _Forward:
     batch: Batch
     treatment: Treatment
     autocast: dict[str, Any]
-    random: tuple[torch.Tensor, Any]
+    random: tuple[torch.Tensor, list[Any]]
     ends: dict[Any, dict[int, int]] = field(
         default_factory=dict
     )  # for each last node, its outputs' places in the leaves
@@ -62,7 +63,7 @@ class Interceptor:
         self._until_backward = contextlib.ExitStack()
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        loop, coach, batch = self.loop, self.coach, as_batch(args, kwargs)
+        loop, coach, batch = self.loop, self.coach, self._batch(args, kwargs)
         phase, began = "eval" if coach.evaluating else "forward", time.perf_counter()
         self.worker.enter(phase)
         self._last, treatment = None, PLAIN
@@ -78,7 +79,7 @@ class Interceptor:
             try:
                 if not repeats:
                     treatment = coach.before(batch, self._loss_of)
-                random = torch.get_rng_state(), loop.memory.rng_state()
+                random = torch.get_rng_state(), [memory.rng_state() for memory in loop.memories]
                 if repeats or treatment != PLAIN:
                     output = self._treated(batch, treatment)
                     coach.note_peak()
@@ -98,20 +99,39 @@ class Interceptor:
             loop.statistics.back_to_batch()
         if coach.evaluating:
             return output
-        if treatment.allocator:
-            self._until_backward.enter_context(heap.returning_memory())
+        self._until_backward = self._until_gradients(treatment)
         self._watch(output, _Forward(batch, treatment, autocast, random))
         return output
+
+    def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+        return as_batch(args, kwargs)
+
+    def _is_loss(self, value: Any) -> bool:
+        return outputs.is_scalar(value)
+
+    def _until_gradients(self, treatment: Treatment) -> contextlib.ExitStack:
+        """What a treatment needs during backward."""
+        stack = contextlib.ExitStack()
+        if treatment.allocator:
+            stack.enter_context(heap.returning_memory())
+        return stack
 
     def _take_stock(self, batch: Batch) -> None:
         """If the script makes the loss from the logits, a split would hold them all, and a cut misalign them."""
         coach, has_loss = self.coach, batch.labels is not None if self._has_loss is None else self._has_loss
         coach.prior, coach.loss_is_outside = "predicted" if has_loss else "rows", not has_loss
-        chunks = "chunked_loss" in self.loop.can - coach.unable and "chunked_loss" in self.worker.policy.ladder
-        coach.withheld = set() if has_loss else {"max_length", *["micro_batch"] * (chunks and not coach.evaluating)}
+        coach.withheld = set() if has_loss else {"max_length"}
+        if not has_loss and self._can_chunk_outside() and not coach.evaluating:
+            coach.withheld.add("micro_batch")
+
+    def _can_chunk_outside(self) -> bool:
+        return "chunked_loss" in self.loop.can - self.coach.unable and "chunked_loss" in self.worker.policy.ladder
+
+    def _trial(self, inputs: Any) -> Any:
+        return call(self.root, inputs)
 
     def _loss_of(self, inputs: Any) -> Any:
-        output = call(self.root, inputs)
+        output = self._trial(inputs)
         if not outputs.is_plain(output):
             raise TypeError("the model returns counts or objects that cannot be joined from parts")
         self._has_loss = any(map(outputs.is_scalar, outputs.leaves(output)))
@@ -131,18 +151,18 @@ class Interceptor:
                 output = call(self.root, batch.inputs)
             return reducer.ddp._post_forward(output) if reducer and rejoins else output
 
-    def _in_parts(self, run: Callable[[Any], Any], batch: Batch, treatment: Treatment) -> Any:
-        split = Split(self.coach, batch, treatment, has_loss=bool(self._has_loss))
+    def _in_parts(self, run: Callable[[Any], Any], batch: Batch, treatment: Treatment, replica: Any = None) -> Any:
+        split = Split(self.coach, batch, treatment, has_loss=bool(self._has_loss), replica=replica)
         self._parts = list(map(len, split.parts))
         if len(split.turns) > 1:
             return split.output(run)
-        with self.coach.applied(treatment, judged=False), self.coach.alone():
+        with self.coach.applied(treatment, judged=False, replica=replica), self.coach.alone():
             return run(batch.inputs)
 
     def _watch(self, output: Any, forward: _Forward) -> None:
         """Notes the gradients that the script's own loss gives the outputs."""
         found = outputs.leaves(output)
-        self._has_loss = any(map(outputs.is_scalar, found))
+        self._has_loss = any(map(self._is_loss, found))
         if self.loop.lockstep or "redo" not in self.loop.can:
             return
         for place, leaf in enumerate(found):
@@ -177,7 +197,7 @@ class Interceptor:
             finished = gradients.changed(loop.parameters, before)
             redoable = redoable and self._can_leave_out(finished, before)
             done |= finished
-            if redoable and any(given is not None and given.ndim for given in last.arrived.values()):
+            if redoable and any(given is not None and not self._is_loss(given) for given in last.arrived.values()):
                 coach.withheld |= {
                     "micro_batch",
                     "max_length",
@@ -209,17 +229,18 @@ class Interceptor:
         with replaced(loop, "masked", done), gradients.left_out(done), self.coach.apart(), self._as_then(last):
             with torch.enable_grad(), torch.autocast(loop.memory.name, **last.autocast):
                 found = outputs.leaves(self._treated(last.batch, treatment, for_backward=True))
-            pairs = [(outputs.made_real(found[i]), g) for i, g in last.arrived.items() if g is not None]
-            with backward.weighted(1), heap.returning_memory() if treatment.allocator else contextlib.nullcontext():
+            pairs = [(made_real(found[i]), g) for i, g in last.arrived.items() if g is not None]
+            with backward.weighted(1), self._until_gradients(treatment):
                 torch.autograd.backward(*zip(*pairs))
 
     @contextlib.contextmanager
     def _as_then(self, last: _Forward) -> Iterator[None]:
-        where, (on_host, on_device) = self.loop.memory.where, last.random
-        with torch.random.fork_rng(devices=[] if on_device is None else [where]):
+        on_host, on_cards = last.random
+        cards = {memory.where: state for memory, state in zip(self.loop.memories, on_cards) if state is not None}
+        with torch.random.fork_rng(devices=list(cards)):
             torch.set_rng_state(on_host)
-            if on_device is not None:
-                torch.cuda.set_rng_state(on_device, where)
+            for card, state in cards.items():
+                torch.cuda.set_rng_state(state, card)
             yield
 
 

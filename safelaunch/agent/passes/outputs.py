@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from safelaunch.agent.remedies.chunked_loss import Logits, as_now, is_description
+from safelaunch.agent.remedies.stand_in import StandIn, as_now, is_description, made_real
 from safelaunch.core import interruptions
 
 
@@ -66,32 +66,31 @@ def join(pieces: Sequence[Any], parts: Sequence[Sequence[int]], weights: Sequenc
     return whole if order == sorted(order) else whole[torch.tensor(order, device=whole.device).argsort()]
 
 
-class Deferred(torch.Tensor):
+class Deferred(StandIn):
     """A large output that is computed only if the script uses it. Most scripts take the loss and nothing else."""
 
+    rung = "micro_batch"
     compute: Callable[[], torch.Tensor]
 
     @staticmethod
     def __new__(cls: Any, shape: Sequence[int], like: torch.Tensor, compute: Callable[[], torch.Tensor]) -> Any:
-        deferred = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+        deferred = cls.outline(shape, like.dtype, like.device)
         deferred.compute = functools.cache(as_now(compute, like.device.type))
         return deferred
 
-    @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise RuntimeError(f"micro_batch cannot stand in for an output in {function}")
+    def made_real(self) -> torch.Tensor:
+        return self.compute()
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_description(function):
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **(kwargs or {}))
-        args, kwargs = tree_map_only(Deferred, lambda deferred: deferred.compute(), (args, kwargs or {}))
+        if function is torch.Tensor.float:  # Accelerate does this to every output under mixed precision
+            (half,) = args
+            return Deferred(half.shape, torch.empty(0, device=half.device), lambda: half.compute().float())
+        args, kwargs = tree_map_only(Deferred, made_real, (args, kwargs or {}))
         return function(*args, **kwargs)
-
-
-def made_real(value: Any) -> Any:
-    return value.made_real() if isinstance(value, Logits) else value.compute() if isinstance(value, Deferred) else value
 
 
 def graph(roots: Sequence[Any], *, until: Collection[Any] = ()) -> Iterator[Any]:

@@ -12,19 +12,10 @@ import torch
 from torch import distributed
 
 from safelaunch.agent.passes import gradients
-from safelaunch.agent.patching import around, replaced, wrapped
+from safelaunch.agent.patching import around, replaced, wrap
 
-_COLLECTIVES: tuple[str, ...] = (
-    "allreduce",
-    "allgather",
-    "_allgather_base",
-    "broadcast",
-    "reduce",
-    "gather",
-    "scatter",
-    "barrier",
-)
-_COLLECTIVES += ("reduce_scatter", "_reduce_scatter_base", "alltoall", "alltoall_base", "all_gather_single")
+_aborted = False
+_refusing: list[Any] = []
 
 
 class CollectiveInPass(RuntimeError):
@@ -40,18 +31,63 @@ def largest(values: Sequence[float], where: torch.device) -> list[float]:
     return shared.tolist()
 
 
+def note_abort() -> None:
+    global _aborted
+    _aborted = True
+
+
+def was_aborted() -> bool:
+    """An aborted NCCL collective returns with part of its data, and the optimizer's queued step then runs on that.
+
+    torch's watchdog notes the error before it aborts, so weights that were read before this says no are sound."""
+    for group in list(distributed.distributed_c10d._world.pg_map) if distributed.is_initialized() else ():
+        if torch.device("cuda") in group._device_types:
+            read = getattr(group._get_backend(torch.device("cuda")), "get_error", None)  # since torch 2.7
+            if read and read().name != "SUCCESS":
+                note_abort()
+    return _aborted
+
+
+@functools.cache
+def watch_for_aborts() -> None:
+    """Those that the job makes itself leave no error behind."""
+
+    def abort(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        note_abort()
+        original(*args, **kwargs)
+
+    if hasattr(distributed.ProcessGroup, "abort"):
+        wrap(distributed.ProcessGroup, "abort", abort)
+
+
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
-    def refuse(original: Callable[..., Any], group: Any, *args: Any, **kwargs: Any) -> Any:
-        if group.size() > 1:
-            raise CollectiveInPass(f"the loss calls {original.__name__} across the ranks")
-        return original(group, *args, **kwargs)
-
-    with contextlib.ExitStack() as stack:
-        for name in _COLLECTIVES if distributed.is_initialized() else ():
-            if hasattr(distributed.ProcessGroup, name):
-                stack.enter_context(wrapped(distributed.ProcessGroup, name, refuse))
+    """Every collective is one of the dispatcher's `c10d` operators, whether Python, DTensor or C++ calls it."""
+    if not distributed.is_initialized() or distributed.get_world_size() == 1 or _refusing:
         yield
+        return
+    with torch.library._scoped_library("c10d", "IMPL") as library:
+        for operator in _collectives():
+            library.impl(operator, functools.partial(_refuse, operator), "BackendSelect", with_keyset=True)
+        _refusing.append(library)
+        try:
+            yield
+        finally:
+            _refusing.clear()
+
+
+@functools.cache
+def _collectives() -> list[Any]:
+    names = [name.removeprefix("c10d::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]
+    operators = [getattr(torch.ops.c10d, name).default for name in names if "." not in name]
+    return [operator for operator in operators if "ProcessGroup" in str(operator._schema)]
+
+
+def _refuse(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    group = next(arg for arg, formal in zip(args, operator._schema.arguments) if "ProcessGroup" in str(formal.type))
+    if distributed.ProcessGroup.unbox(group).size() > 1:
+        raise CollectiveInPass(f"the loss calls {operator.__name__.partition('.')[0].strip('_')} across the ranks")
+    return operator.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)
 
 
 class _Zeros(torch.autograd.Function):

@@ -7,16 +7,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
 
 from safelaunch.agent.passes import outputs
 from safelaunch.agent.passes.batch import Batch
 from safelaunch.agent.passes.coach import Coach
 from safelaunch.agent.remedies.checkpointing import recomputed
+from safelaunch.agent.remedies.stand_in import made_real
 from safelaunch.core.memory import Treatment
 
 
 class Split:
-    def __init__(self, coach: Coach, batch: Batch, treatment: Treatment, *, has_loss: bool) -> None:
+    def __init__(
+        self, coach: Coach, batch: Batch, treatment: Treatment, *, has_loss: bool, replica: nn.Module | None = None
+    ) -> None:
+        self.replica = replica
         self.coach, self.batch, self.treatment, self.has_loss = coach, batch, treatment, has_loss
         weighting = coach.weighting
         self.trims = bool(weighting and weighting.trims and has_loss)
@@ -54,16 +59,16 @@ class Split:
 
     def gather(self, run: Callable[[Any], Any], wanted: Callable[[int, Any], bool]) -> list[Any]:
         def part(rows: list[int], length: int | None) -> list[Any]:
-            with self.coach.applied(self.treatment), self.coach.alone():
+            with self.coach.applied(self.treatment, replica=self.replica), self.coach.alone():
                 output = run(self.batch.take(rows, length))
             found = outputs.leaves(output)
             if not self._shapes:
                 self._shapes = [self._outline(leaf, length) for leaf in found]
                 self._like = outputs.rebuilt(output, (torch.empty(0) for _ in found))
-            return [outputs.made_real(leaf) if wanted(place, leaf) else None for place, leaf in enumerate(found)]
+            return [made_real(leaf) if wanted(place, leaf) else None for place, leaf in enumerate(found)]
 
         turns = [functools.partial(part, rows, self._length(rows)) for rows in self.turns]
-        model = self.coach.loop.model
+        model = self.coach.loop.model if self.replica is None else self.replica
         results = [recomputed(turn, within=model) if torch.is_grad_enabled() else turn() for turn in turns]
         joined = [outputs.join(pieces[: len(self.parts)], self.parts, self.weights) for pieces in zip(*results)]
         place = next((index for index, leaf in enumerate(joined) if getattr(leaf, "requires_grad", False)), None)

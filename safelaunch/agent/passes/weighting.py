@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from safelaunch.agent import anatomy
+from safelaunch.agent import anatomy, device
 from safelaunch.agent.passes.batch import IGNORED, Batch
 from safelaunch.agent.patching import wrapped
 from safelaunch.agent.remedies import statistics
@@ -72,7 +72,10 @@ def probe(
     sample = _sample(batch)
     trimmed = sample.ends[0]
     with torch.no_grad(), _without_noise(model), _dtypes_seen() as dtypes, statistics.kept(model) as changed:
-        losses = [loss_of(sample.take(*which)) for which in (([0, 1, 2],), ([0],), ([1, 2],), ([0], trimmed))]
+        try:
+            losses = [loss_of(sample.take(*which)) for which in (([0, 1, 2],), ([0],), ([1, 2],), ([0], trimmed))]
+        finally:
+            torch.clear_autocast_cache()  # up to torch 2.9, a weight that was cast without a graph gets no gradient
     whole, first, rest, short = (float(torch.as_tensor(loss).float().mean()) for loss in losses)
     scale = max(abs(whole), abs(first), abs(rest), 1e-12)
 
@@ -85,7 +88,7 @@ def probe(
 
     trim_error = abs(short - first) / scale if trimmed < sample.length and math.isfinite(short + first) else math.inf
     *errors, trim_error = agree([*map(error, RULES), trim_error])
-    tolerance = 5e-3 if dtypes & {torch.float16, torch.bfloat16} or _uses_tf32(losses[0]) else 2e-5
+    tolerance = 5e-3 if dtypes & {torch.float16, torch.bfloat16} or _uses_tf32(model, losses[0]) else 2e-5
     best = min(errors)
     if changed:
         return Weighting(prior, False, f"each forward changes the model's `{changed[0]}`")
@@ -96,8 +99,16 @@ def probe(
     return Weighting(rule, trim_error <= tolerance)
 
 
-def _uses_tf32(loss: Any) -> bool:
-    return getattr(loss, "is_cuda", False) and torch.backends.cuda.matmul.allow_tf32
+def _uses_tf32(model: nn.Module, loss: Any) -> bool:
+    """cuDNN does by default. The older switches raise when they are read after the newer ones were set."""
+    if not getattr(loss, "is_cuda", False):
+        return False
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    kinds = {"conv": nn.modules.conv._ConvNd, "rnn": nn.RNNBase}
+    used = [name for name, kind in kinds.items() if any(isinstance(module, kind) for module in model.modules())]
+    if hasattr(cudnn, "conv"):  # since torch 2.9
+        return any(each.fp32_precision == "tf32" for each in (matmul, *(getattr(cudnn, name) for name in used)))
+    return matmul.allow_tf32 or (bool(used) and cudnn.allow_tf32)
 
 
 @contextlib.contextmanager
@@ -128,7 +139,7 @@ def _without_noise(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules() if is_noisy(module)}
     for module in modes:
         module.training = False
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    devices = [memory.where for memory in device.in_use() if memory.name == "cuda"]
     try:
         with torch.random.fork_rng(devices=devices), wrapped(nn.Module, "train", train):
             yield

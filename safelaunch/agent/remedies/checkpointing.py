@@ -24,19 +24,28 @@ def applied(blocks: list[nn.Module]) -> Iterator[None]:
 
 
 def recomputed(function: Callable[..., Any], *args: Any, within: nn.Module | None = None) -> Any:
-    """The buffers of `within` see only the first run."""
-    runs = 0
+    """The buffers of `within` see only the first run, and its dropout draws the same masks in both."""
+    runs, count = 0, len(args)
 
     def run(*inputs: Any) -> Any:
         nonlocal runs
         runs += 1
         with statistics.kept(within) if within is not None and runs > 1 else contextlib.nullcontext():
-            return function(*inputs)
+            return function(*inputs[:count])
 
+    # torch keeps the random state only of the cards that the positional arguments are on.
+    args = (*args, *(torch.empty(0, device=card) for card in (() if within is None else _cards(within))))
     # Not reentrant: that form trains nothing behind frozen inputs, and is wrong under DDP. A sharded weight changes
     # its shape between the two runs. The second must stop early, or it would put away the weight that backward is at.
     with set_checkpoint_early_stop(True):
         return checkpoint(run, *args, use_reentrant=False, determinism_check="none")
+
+
+def _cards(module: nn.Module) -> set[torch.device]:
+    """A replica under DataParallel has its weights in another place."""
+    weights = [w for m in module.modules() for w in vars(m).get("_former_parameters", m._parameters).values()]
+    found = {weight.device for weight in weights if weight is not None and weight.is_cuda}
+    return found or ({torch.device("cuda", torch.cuda.current_device())} if torch.cuda.is_initialized() else set())
 
 
 def _recomputing(block: nn.Module) -> Callable[..., Any]:

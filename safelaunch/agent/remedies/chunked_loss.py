@@ -20,29 +20,11 @@ from torch.utils._pytree import tree_map_only
 from safelaunch.agent import anatomy
 from safelaunch.agent.patching import replaced
 from safelaunch.agent.remedies.checkpointing import recomputed
+from safelaunch.agent.remedies.stand_in import StandIn, as_now, is_description
 from safelaunch.core.values import immutable
 
 _POINTWISE = {"float", "to", "type", "bfloat16", "half", "double", "tanh", "mul", "div", "true_divide", "neg"}
 _POINTWISE |= {"__mul__", "__rmul__", "__truediv__", "contiguous", "clone", "detach", "mul_", "div_", "__imul__"}
-_DESCRIPTIONS = {"size", "dim", "numel", "is_floating_point", "__len__", "__hash__", "element_size", "is_contiguous"}
-_PROPERTIES = {"shape", "dtype", "device", "ndim", "requires_grad", "is_cuda", "layout", "grad_fn", "is_sparse"}
-
-
-def as_now(function: Callable[..., Any], kind: str, *, with_graph: bool = True) -> Callable[..., Any]:
-    """Whenever it is called, it runs in the precision of now and, `with_graph`, makes a graph if one is made now."""
-    autocast, grad = (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)), torch.is_grad_enabled()
-
-    def run(*args: Any) -> Any:
-        with torch.autocast(kind, *autocast), torch.set_grad_enabled(grad if with_graph else torch.is_grad_enabled()):
-            return function(*args)
-
-    return run
-
-
-def is_description(function: Any) -> bool:
-    """It asks about a tensor, and needs none of its values."""
-    name = getattr(function, "__name__", "")
-    return name in _DESCRIPTIONS or (name == "__get__" and function.__self__.__name__ in _PROPERTIES)
 
 
 @dataclass
@@ -54,14 +36,15 @@ class Outcome:
 def applied(head: nn.Module, chunks: Callable[[int], int]) -> Iterator[Outcome]:
     """`chunks` gives the number of chunks for a number of tokens."""
     outcome = Outcome()
+    where = head.weight.device if head.weight.is_cuda else None  # on several cards, a hook moves the head's input
 
     def promise(hidden: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         kind = hidden.device.type
         compute = as_now(lambda rows: head._call_impl(rows, *args, **kwargs), kind, with_graph=False)
-        shape = anatomy.whole_shape(head.weight)
-        width = getattr(head, "out_features", shape[0] if shape[-1] == hidden.shape[-1] else shape[-1])
+        shape = anatomy.matrix_shape(head)
+        width = shape[0] if shape[-1] == hidden.shape[-1] else shape[-1]
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
-        return Logits(_Promise(hidden, compute, width, dtype, chunks, outcome))
+        return Logits(_Promise(hidden, compute, width, dtype, where or hidden.device, chunks, outcome))
 
     # In this place the head's hooks, which gather a sharded weight, run for each chunk.
     with replaced(head, "_compiled_call_impl", promise):
@@ -74,6 +57,7 @@ class _Promise:
     compute: Callable[[torch.Tensor], torch.Tensor]
     width: int
     dtype: torch.dtype
+    device: torch.device
     chunks: Callable[[int], int]
     outcome: Outcome
     classes_second: bool = False  # transposed to (rows, classes, length), as cross_entropy takes it
@@ -87,16 +71,17 @@ class _Promise:
         return tensor.tensor_split(self.chunks(len(tensor)))
 
 
-class Logits(torch.Tensor):
+class Logits(StandIn):
+    """Logits that are computed a chunk at a time for a cross-entropy, and whole for anything else."""
+
+    rung = "chunked_loss"
     promise: _Promise
     with_graph: bool
     whole: torch.Tensor | None
 
     @staticmethod
     def __new__(cls: Any, promise: _Promise) -> Any:
-        logits = torch.Tensor._make_wrapper_subclass(
-            cls, promise.shape, dtype=promise.dtype, device=promise.hidden.device
-        )
+        logits = cls.outline(promise.shape, promise.dtype, promise.device)
         logits.promise, logits.whole, logits.with_graph = promise, None, torch.is_grad_enabled()
         return logits
 
@@ -106,10 +91,6 @@ class Logits(torch.Tensor):
                 real = self.promise.compute(self.promise.hidden)
             self.whole = real.transpose(1, 2) if self.promise.classes_second else real
         return self.whole
-
-    @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        raise RuntimeError(f"chunked_loss cannot stand in for the logits in {function}")
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -133,10 +114,11 @@ def _lazily(function: Any, name: str, promise: _Promise, args: tuple[Any, ...], 
     if function is functional.cross_entropy:
         return _cross_entropy(promise, inspect.signature(function).bind(None, *args, **kwargs))
     if name in _POINTWISE and not any(isinstance(a, torch.Tensor) and a.ndim for a in (*args, *kwargs.values())):
-        sample = function(torch.ones(1, dtype=promise.dtype, device=hidden.device), *args, **kwargs)
-        if not isinstance(sample, torch.Tensor) or sample.device != hidden.device:
+        sample = function(torch.ones(1, dtype=promise.dtype, device=promise.device), *args, **kwargs)
+        if not isinstance(sample, torch.Tensor) or sample.device.type != hidden.device.type:
             return None
-        return replace(promise, compute=lambda x: function(promise.compute(x), *args, **kwargs), dtype=sample.dtype)
+        changed = replace(promise, dtype=sample.dtype, device=sample.device)
+        return replace(changed, compute=lambda x: function(promise.compute(x), *args, **kwargs))
     if promise.classes_second:
         return None
     if name in ("view", "reshape", "flatten", "__getitem__", "squeeze", "transpose", "permute"):
@@ -144,6 +126,7 @@ def _lazily(function: Any, name: str, promise: _Promise, args: tuple[Any, ...], 
     if name == "argmax" and (*args, *kwargs.values()) in ((-1,), (hidden.ndim - 1,)):
         with torch.no_grad():
             found = [promise.compute(rows).argmax(-1) for rows in promise.pieces(hidden.flatten(0, -2))]
+        torch.clear_autocast_cache()  # the head's cast was made without a graph
         return torch.cat(found).view(hidden.shape[:-1])
     return None
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from safelaunch.agent.device import libc
-from safelaunch.core.settings import MMAP_THRESHOLD, allocator_environment
+from safelaunch.core.settings import MMAP_THRESHOLD, allocator_environment, forbids_expandable
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _GROWN_THRESHOLD = 32 * 2**20  # where glibc's own threshold ends up; once set by hand, it no longer moves
@@ -35,6 +35,10 @@ def returning_memory() -> Iterator[None]:
         if not _depth and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
             libc.mallopt(_M_MMAP_THRESHOLD, _GROWN_THRESHOLD)
             libc.mallopt(_M_TRIM_THRESHOLD, 2 * _GROWN_THRESHOLD)
+
+
+def why_not_expandable() -> str | None:
+    return "the job sets expandable_segments:False" if forbids_expandable(os.environ) else None
 
 
 def expand_segments() -> None:

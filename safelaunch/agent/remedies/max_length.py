@@ -48,7 +48,7 @@ class Truncation:
             worker.bar("max_length")
             allowed = f"the recipe's max_dropped is {worker.policy.max_dropped:.1%}"
             worker.tell(f"max_length would drop {share:.1%} of the run's tokens, and {allowed}")
-            raise MemoryError(f"a batch of {batch.rows} x {batch.length} does not fit, and {allowed}")
+            raise loop.memory.exhausted(f"a batch of {batch.rows} x {batch.length} does not fit, and {allowed}")
         detail = f"samples of up to {batch.length} tokens cut to {shorter.length}"
         worker.write(Lossy("max_length", detail, loop.step, dropped, run_tokens))
         return shorter

@@ -13,19 +13,20 @@ from safelaunch.agent.remedies import tier
 from safelaunch.agent.worker import Worker
 
 
-def apply(worker: Worker, model: nn.Module, where: torch.device) -> None:
-    on_host = where.type == "cpu"
+def apply(worker: Worker, model: nn.Module) -> None:
+    on_host = not any(parameter.is_cuda for parameter in model.parameters())
     # Models tell their device by their first parameter.
     stay = set() if on_host else {next(model.parameters())}
+    homes = {parameter: parameter.device for parameter in model.parameters()}  # before a tied one has moved
     for module in model.modules():
         weight = module._parameters.get("weight")
         if weight is None or weight in stay or not tier.is_plain(weight) or weight.ndim != 2:
             continue
-        if tier.is_worth_evicting(weight) and (on_host or not weight.requires_grad):
+        if tier.is_worth_evicting(weight) and (on_host or (weight.is_cuda and not weight.requires_grad)):
             weight.data = tier.evict(worker, weight)
         # A trainable weight is only ever evicted to a mapped file, where it can be used as it lies.
         if tier.holds(weight) and not (on_host and isinstance(module, nn.Embedding)):
-            wrap(module, "forward", _fetching(module, where))
+            wrap(module, "forward", _fetching(module, homes[weight]))
 
 
 def _fetching(module: nn.Module, where: torch.device) -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -37,14 +38,20 @@ class Statistics:
         self._at_step = [buffer.clone() for buffer in self._live]
         self._at_batch = [buffer.clone() for buffer in self._live]
 
+    @functools.cached_property
+    def _by_address(self) -> dict[int, torch.Tensor]:
+        return {live.data_ptr(): kept for live, kept in zip(self._live, self._at_step)}
+
     def note_step(self) -> None:
         _copy(self._at_step, self._live)
 
     def note_batch(self) -> None:
         _copy(self._at_batch, self._live)
 
-    def back_to_step(self) -> None:
-        _copy(self._live, self._at_step)
+    def as_at_step(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A buffer as the last step left it, and any other tensor as it is."""
+        kept = self._by_address.get(tensor.data_ptr()) if type(tensor) is torch.Tensor else None
+        return kept if kept is not None and (kept.shape, kept.dtype) == (tensor.shape, tensor.dtype) else tensor
 
     def back_to_batch(self) -> None:
         _copy(self._live, self._at_batch)

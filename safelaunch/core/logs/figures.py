@@ -6,9 +6,12 @@ import re
 from decimal import Decimal
 from typing import NamedTuple
 
+from safelaunch.core.memory import context_size
+
 # Torch hints at fragmentation whatever the numbers are. Below about a tenth of the card, the slack is ordinary.
 FRAGMENTED_SHARE = 0.09
-FOREIGN_SHARE = 0.25  # well above the CUDA context and NCCL's buffers, which the allocator does not count either
+FOREIGN_SHARE = 0.25  # less is not worth waiting for
+_USUAL_CONTEXT = 600 * 2**20  # the upper end, for a message that lists no process
 OVERSIZED_TIMES = 10  # a large batch can ask for a few cards' worth at once and still be cured by splitting it
 
 # Matched with all white space taken out, since terminals wrap these long lines in the middle of a word.
@@ -28,13 +31,22 @@ class Figures(NamedTuple):
     free: int | None
     allocated: int | None
     slack: int | None  # reserved by the allocator and not in use
+    own: int | None = None  # held by this process in all, where the message says so
+    listed: tuple[int, ...] = ()  # held by processes that it names by id, one of which may be this one
 
     @property
-    def foreign(self) -> int | None:
-        """What is neither free nor this allocator's. The message's own "Process N has" is often the job itself."""
+    def outside(self) -> int | None:
+        """What is neither free nor this allocator's."""
         if self.capacity is None or self.free is None or self.allocated is None or self.slack is None:
             return None
         return self.capacity - self.free - self.allocated - self.slack
+
+    @property
+    def foreign(self) -> int:
+        """The same without this process's own context."""
+        reserved = (self.allocated or 0) + (self.slack or 0)
+        context = context_size([self.own] if self.own else self.listed, reserved)
+        return (self.outside or 0) - (_USUAL_CONTEXT if context is None else context)
 
     @property
     def cause(self) -> str | None:
@@ -42,7 +54,7 @@ class Figures(NamedTuple):
             return None
         if self.requested and self.requested >= OVERSIZED_TIMES * self.capacity:
             return "oversized_request"
-        if (self.foreign or 0) >= FOREIGN_SHARE * self.capacity:
+        if self.foreign >= FOREIGN_SHARE * self.capacity:
             return "foreign_process"
         if self.requested and self.slack and self.slack > max(self.requested, FRAGMENTED_SHARE * self.capacity):
             return "fragmentation"
@@ -60,12 +72,18 @@ def read_figures(message: str) -> Figures:
         free=_size(text, rf"{_SIZE} (?:is )?free"),
         allocated=allocated,
         slack=slack if reserved is None or allocated is None else reserved - allocated,
+        own=_size(text, rf"this process has {_SIZE}"),
+        listed=tuple(map(_bytes, re.finditer(rf"process \d{{1,10}} has {_SIZE}", text, re.VERBOSE))),
     )
 
 
 def _size(text: str, *patterns: str) -> int | None:
     for pattern in patterns:
         if found := re.search(pattern, text, re.VERBOSE):
-            # Allocators count in powers of two, also where they print "MB".
-            return int(Decimal(found[1]) * 1024 ** "bkmgtpe".index(found[2][:1] or "b"))
+            return _bytes(found)
     return None
+
+
+def _bytes(found: re.Match[str]) -> int:
+    """Allocators count in powers of two, also where they print "MB"."""
+    return int(Decimal(found[1]) * 1024 ** "bkmgtpe".index(found[2][:1] or "b"))

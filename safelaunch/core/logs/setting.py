@@ -49,7 +49,7 @@ def mistakes_in(log: str, kind: str, phase: str | None, figures: Figures) -> tup
     if kind != "device_oom":
         return tuple(found)
     if figures.cause == "foreign_process":
-        found.append(f"{size_text(figures.foreign or 0)} of the GPU is held outside this process's allocator.")
+        found.append(f"{size_text(figures.outside or 0)} of the GPU is held outside this process's allocator.")
     if phase in ("load", "init") and figures.requested in FP32_MATRICES:
         found.append(
             f"The weights are probably in fp32: the request is exactly {FP32_MATRICES[figures.requested]} x 4 bytes. "

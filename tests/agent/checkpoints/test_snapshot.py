@@ -1,7 +1,6 @@
 from collections import Counter
 from types import SimpleNamespace
 
-import pytest
 import torch
 
 from safelaunch.agent.checkpoints.snapshot import Snapshot
@@ -14,18 +13,18 @@ def test_what_the_next_step_changes_is_kept_as_it_was():
     state["count"] += 1
     state["losses"].append(2.0)
     state["nested"][0]["seen"].add(2)
-    assert snapshot.states() == [{"tokens": 5, "count": 2, "losses": [1.0], "nested": ({"seen": {1}}, [])}]
+    assert snapshot.states == [{"tokens": 5, "count": 2, "losses": [1.0], "nested": ({"seen": {1}}, [])}]
 
 
 def test_a_counter_stays_one():
-    (kept,) = Snapshot([SimpleNamespace(state_dict=lambda: Counter("aab"))]).states()
+    (kept,) = Snapshot([SimpleNamespace(state_dict=lambda: Counter("aab"))]).states
     assert kept.most_common() == [("a", 2), ("b", 1)]
 
 
 def test_weights_are_not_copied_and_a_write_to_them_is_noticed():
     average = torch.nn.Linear(2, 2).requires_grad_(False)
     snapshot = Snapshot([average])
-    assert snapshot.states()[0]["weight"].data_ptr() == average.weight.data_ptr()
+    assert snapshot.states[0]["weight"].data_ptr() == average.weight.data_ptr()
+    assert not snapshot.has_changed()
     average.weight.mul_(0.9)
-    with pytest.raises(RuntimeError, match="has changed"):
-        snapshot.states()
+    assert snapshot.has_changed()

@@ -27,6 +27,7 @@ class ComposerLoop(fitting.MarkedLoop):
         state, saver = trainer.state, trainer._checkpoint_saver
         folder = saver.folder.format_map(_Names(run_name=state.run_name)) if saver else None
         super().__init__(worker, state.model, list(state.optimizers), Path(folder) if folder else None)
+        self.may_run_ahead = False  # Composer reads each loss, so the host is never far ahead
         precision = str(state.precision.value)
         self.facts.update(
             micro_batch=state.device_train_microbatch_size,

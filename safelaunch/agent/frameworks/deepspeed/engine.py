@@ -14,8 +14,9 @@ import torch
 from torch import nn
 
 from safelaunch.agent import anatomy, identity
+from safelaunch.agent.checkpoints.past import Save
 from safelaunch.agent.frameworks.deepspeed import configuration
-from safelaunch.agent.parallel import Backend
+from safelaunch.agent.parallel import Backend, Buffer
 from safelaunch.agent.patching import nothing, replaced, wrap, wrapped
 from safelaunch.agent.remedies import tier
 from safelaunch.agent.worker import Worker
@@ -35,6 +36,7 @@ def recognise(worker: Worker, model: nn.Module, _: list[Any]) -> Engine | None:
 
 class Engine(Backend):
     sharded = True
+    may_run_ahead = False  # a step changes much on the host, and waits for the device in any case
 
     def __init__(self, worker: Worker, engine: Any) -> None:
         self.worker, self.engine, self.stage = worker, engine, int(engine.zero_optimization_stage())
@@ -123,21 +125,26 @@ class Engine(Backend):
                     stack.enter_context(replaced(engine, name, nothing))
             yield
 
-    def save(self, path: Path, *, shared: bool) -> None:
+    def saver(self, buffer: Buffer) -> Save:
+        return lambda path, _: self._save(path, buffer)
+
+    def _save(self, path: Path, buffer: Buffer) -> None:
         engine = self.engine
+
+        def module_state(original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
+            """As if every sharded parameter were put away, though some are gathered for the interrupted pass."""
+            sharded = {name for name, p in self.model.named_parameters(remove_duplicate=False) if hasattr(p, "ds_id")}
+            saved = original(*args, **kwargs)
+            for name, value in saved.items():
+                saved[name] = torch.empty(0, dtype=value.dtype) if name in sharded else buffer(value)
+            return saved
+
         with contextlib.ExitStack() as stack:
             stack.enter_context(replaced(_saving, "now", True))
             for name in _SAVE_INTERNALS:
                 stack.enter_context(replaced(engine, name, nothing))
-            if self.stage == 3:
-                stack.enter_context(wrapped(engine, "module_state_dict", self._with_placeholders))
+            stack.enter_context(wrapped(engine, "module_state_dict", module_state))
             engine.save_checkpoint(str(path), exclude_frozen_parameters=hasattr(self.model, "peft_config"))
-
-    def _with_placeholders(self, original: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """As if every parameter were put away, though some are gathered for the pass that was interrupted."""
-        sharded = {name for name, p in self.model.named_parameters(remove_duplicate=False) if hasattr(p, "ds_id")}
-        saved = original(*args, **kwargs).items()
-        return {name: torch.empty(0, dtype=value.dtype) if name in sharded else value for name, value in saved}
 
     def load(self, path: Path) -> None:
         # State that is kept on disk because the host has no room for it cannot be read into memory either.

@@ -18,7 +18,7 @@ from safelaunch.agent.passes import outputs
 from safelaunch.agent.passes.batch import Batch
 from safelaunch.agent.passes.interceptor import Interceptor, call
 from safelaunch.agent.passes.split import Split
-from safelaunch.agent.remedies.chunked_loss import as_now
+from safelaunch.agent.remedies.stand_in import as_now, made_real
 from safelaunch.core.memory import Treatment
 
 
@@ -33,6 +33,7 @@ class _Owed(Split):
         self.random, self.run = chance.capture(), as_now(run, self.coach.loop.memory.name)
         with torch.no_grad():
             joined = super().gather(run, wanted)
+        torch.clear_autocast_cache()  # the casts that were made without a graph
         for place, value in enumerate(joined):
             if isinstance(value, torch.Tensor) and value.is_floating_point():
                 self.leaves[place] = value.requires_grad_()
@@ -45,7 +46,7 @@ class _Owed(Split):
         counts = turn < len(self.parts)
         weight = self.weights[turn] if counts else 0.0
         shares = {place: given[rows] * counts if given.ndim else given * weight for place, given in gradients.items()}
-        return sum((outputs.made_real(found[place]).nan_to_num() * share).sum() for place, share in shares.items())
+        return sum((made_real(found[place]).nan_to_num() * share).sum() for place, share in shares.items())
 
 
 class EngineInterceptor(Interceptor):

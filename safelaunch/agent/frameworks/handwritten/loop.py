@@ -14,10 +14,12 @@ from torch import nn
 
 from safelaunch import api
 from safelaunch.agent.checkpoints import chance, marks, shelf
+from safelaunch.agent.checkpoints.past import Past, Save
 from safelaunch.agent.checkpoints.snapshot import Snapshot
 from safelaunch.agent.frameworks.handwritten.replay import Replay
 from safelaunch.agent.loop import Loop
 from safelaunch.agent.passes.interceptor import Interceptor
+from safelaunch.agent.passes.replicas import ReplicaInterceptor
 from safelaunch.agent.remedies import half_weights
 from safelaunch.agent.remedies.offload_state import StateOffload
 from safelaunch.agent.worker import Worker
@@ -41,8 +43,8 @@ class HandLoop(Loop):
         self.root, self.scout = root, scout
         self._own_call: Any = vars(root).get("_compiled_call_impl")
         self.call_root: Callable[..., Any] = self._own_call or root._call_impl
-        self.training = self.interceptor(self, self.call_root)
-        self.evaluating = Interceptor(self, self.call_root, evaluating=True)
+        kinds = (ReplicaInterceptor,) * 2 if self.backend.data_parallel else (self.interceptor, Interceptor)
+        self.training, self.evaluating = kinds[0](self, self.call_root), kinds[1](self, self.call_root, evaluating=True)
         self.coach = self.training.coach
         self.replay: Replay | None = None
         self.after_replay = contextlib.ExitStack()
@@ -55,7 +57,8 @@ class HandLoop(Loop):
         self._thread = threading.get_ident()
         self._hooks = contextlib.ExitStack()
         self.offer("split_reruns")
-        if self.backend.name != "single" or any(scaler.is_enabled() for scaler in scout.alive(torch.amp.GradScaler)):
+        is_wrapped = self.backend.name != "single" or len(self.memories) > 1
+        if is_wrapped or any(scaler.is_enabled() for scaler in scout.alive(torch.amp.GradScaler)):
             self.offer("half_weights", "the model is wrapped or its loss is scaled")
         else:
             self.offer("half_weights")
@@ -122,7 +125,7 @@ class HandLoop(Loop):
         elif self._inputs is not None:
             self.finish_step()
         elif not self._step_is_open:  # another optimizer has counted this step
-            self.keeper.updated(self.step)
+            self.update_ended(self.step)
 
     def finish_step(self) -> None:
         if "resume" in self.can:
@@ -209,14 +212,26 @@ class HandLoop(Loop):
         if self.replay:
             self.replay.abandon("the script does not get through the steps that are passed over")
 
-    def save(self, path: Path, *, shared: bool) -> None:
-        mark = dict(self._mark)
-        mark.update(inputs=chance.digest(mark["inputs"]), loaders=self.loader_random[: mark["loaders"]])
+    def saver(self, save_tensors: Save) -> Save:
+        mark, registered = self._mark, Past(self._registered_states(), keep_alive=True)
+
+        def save(path: Path, shared: bool) -> None:
+            states = registered.value()
+            if isinstance(states, str):
+                raise RuntimeError(states)
+            position = {"inputs": chance.digest(mark["inputs"]), "loaders": self.loader_random[: mark["loaders"]]}
+            marks.write({**mark, **position, "registered": states}, path)
+            save_tensors(path, shared)
+
+        return save
+
+    def _registered_states(self) -> list[Any] | str:
+        """Or why they cannot be had, which matters only if the step comes to be saved."""
         if api.registered and not self._registered:
-            raise RuntimeError("the objects given to `resumable` could not be read at the end of the step")
-        mark["registered"] = self._registered.states() if self._registered else []
-        marks.write(mark, path)
-        self.backend.save(path, shared=shared)
+            return "the objects given to `resumable` could not be read at the end of the step"
+        if self._registered and self._registered.has_changed():
+            return "a tensor of an object given to `resumable` has changed since the last step ended"
+        return self._registered.states if self._registered else []
 
     def end(self) -> None:
         if self._step_is_open:

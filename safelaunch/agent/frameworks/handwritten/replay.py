@@ -81,6 +81,7 @@ class Replay:
             sample = batch.part([0] * _ROWS).cut(_TOKENS) if batch.is_splittable else batch
             with torch.no_grad(), torch.random.fork_rng(devices=[]), coach.eager(), coach.apart():
                 self._template = call(self.loop.call_root, sample.inputs), sample.length
+            torch.clear_autocast_cache()
         template, length = self._template
 
         def pretend(leaf: Any) -> Any:
@@ -124,4 +125,4 @@ class Replay:
         for group in self.loop.keeper.shelf.groups():
             receipts.withdraw(self.worker.folder, group[0])
         self.loop.offer_checkpoints(why)
-        self.loop.keeper.restart_and_wait(RuntimeError(why))
+        self.loop.rescuer.restart_and_wait(RuntimeError(why))

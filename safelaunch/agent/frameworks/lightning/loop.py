@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from safelaunch.agent.checkpoints import tensors
+from safelaunch.agent.checkpoints.past import Save
 from safelaunch.agent.frameworks import fitting
 from safelaunch.agent.frameworks.lightning.steps import Steps
 from safelaunch.agent.patching import replaced
@@ -27,19 +28,25 @@ class LightningLoop(fitting.MarkedLoop):
             mixed_precision={"16": "fp16"}.get(kind, kind) if manner == "mixed" else None,
         )
         self.compiled |= trainer.lightning_module._compiler_ctx is not None
+        owners = (*trainer.callbacks, trainer.lightning_module)
+        self._is_hooked = not self.backend.sharded and any(_overrides(owner, "on_save_checkpoint") for owner in owners)
+        self.may_run_ahead &= not self._is_hooked  # the job's hooks are not called for a save that may never come
         self.steps = Steps(self, trainer)
         self.opaque = _why_opaque(trainer)
         self.offer_passes(self.opaque)
         if trainer.strategy.handles_gradient_accumulation:
             self.offer_checkpoints(self.opaque)
 
-    def save(self, path: Path, *, shared: bool) -> None:
-        super().save(path, shared=shared)
-        trainer = self.trainer
-        owners = (*trainer.callbacks, trainer.lightning_module)
-        if shared and not self.backend.sharded and any(_overrides(owner, "on_save_checkpoint") for owner in owners):
-            with replaced(trainer.strategy, "optimizer_state", lambda _: {}):
-                tensors.write(trainer._checkpoint_connector.dump_checkpoint(False), path / HOOKED)
+    def saver(self, save_tensors: Save) -> Save:
+        trainer, save_marked = self.trainer, super().saver(save_tensors)
+
+        def save(path: Path, shared: bool) -> None:
+            save_marked(path, shared)
+            if shared and self._is_hooked:
+                with replaced(trainer.strategy, "optimizer_state", lambda _: {}):
+                    tensors.write(trainer._checkpoint_connector.dump_checkpoint(False), path / HOOKED)
+
+        return save
 
 
 def _overrides(owner: Any, hook: str) -> bool:

@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import nn
+
 from safelaunch.agent.frameworks.trainer.loop import TrainerLoop
 from safelaunch.agent.passes.evaluator import Evaluator
 from safelaunch.agent.patching import replaced, wrap, wrapped
@@ -63,6 +65,9 @@ class _Evaluation:
         ):
             return original(model, inputs, *args, **kwargs)
         assert isinstance(evaluator.loop, TrainerLoop)
+        if evaluator.loop.replicas and isinstance(model, nn.DataParallel):
+            with evaluator.loop.replicas[1].around(model):
+                return original(model, inputs, *args, **kwargs)
 
         def run(part: Any) -> Any:
             loss, logits, labels = original(model, part, *args, **kwargs)

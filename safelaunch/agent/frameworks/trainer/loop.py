@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import field
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,10 @@ import torch
 
 from safelaunch.agent import identity
 from safelaunch.agent.checkpoints import chance, tensors
+from safelaunch.agent.checkpoints.past import Save
 from safelaunch.agent.loop import Loop
 from safelaunch.agent.passes.batch import Batch
+from safelaunch.agent.passes.replicas import ReplicaInterceptor
 from safelaunch.agent.patching import nothing, replaced
 from safelaunch.agent.worker import Worker
 from safelaunch.core.values import immutable
@@ -59,9 +61,14 @@ class TrainerLoop(Loop):
         self.offer_passes(self.opaque)
         if args.fp16 or self.backend.sharded:
             self.offer("half_weights", "it does not go with fp16 or a sharded model")
-        if args.n_gpu > 1:
-            for name in ("checkpointing", "chunked_loss", "offload_weights"):
-                self.offer(name, "DataParallel copies the model for each batch")
+        self.replicas: tuple[ReplicaInterceptor, ...] = ()  # for training and for evaluation, under DataParallel
+        if self.backend.data_parallel and not self.opaque:
+            self.replicas = tuple(ReplicaInterceptor(self, model, evaluating=each) for each in (False, True))
+            self.coach = self.replicas[0].coach
+            self.offer("split_reruns")
+
+    def run_backward(self, run: Callable[[], None], roots: Any, *, simple: bool) -> None:
+        return self.replicas[0].backward(run, roots, simple=simple) if self.replicas else run()
 
     def batch(self, inputs: Mapping[str, Any]) -> Batch:
         return Batch(inputs, 2 if self._paired and "input_ids" in inputs else 1)
@@ -76,39 +83,48 @@ class TrainerLoop(Loop):
                     stack.enter_context(replaced(self.trainer, name, copy.deepcopy(getattr(self.trainer, name))))
             yield
 
-    def notes(self) -> dict[str, Any]:
+    def position(self) -> dict[str, Any]:
         position = {name: getattr(self.mark, name) for name in ("epoch", "windows", "owed", "generators")}
-        return {**super().notes(), **position}
+        return {**super().position(), **position}
 
-    def save(self, path: Path, *, shared: bool) -> None:
+    def saver(self, save_tensors: Save) -> Save:
         trainer, mark, (rank, world) = self.trainer, self.mark, identity.place()
-        random = dict(mark.random)
-        if "cuda" in random and world > 1:  # Trainer reads one state for each of the node's devices
-            random["cuda"] = [random["cuda"]] * torch.cuda.device_count()
-        tensors.write(random, path / (f"rng_state_{rank}.pth" if world > 1 else "rng_state.pth"))
-        self.save_epoch()
-        self.backend.save(path, shared=shared)
-        if not shared:
-            return
-        if hasattr(trainer.lr_scheduler, "state_dict"):
-            tensors.write(trainer.lr_scheduler.state_dict(), path / "scheduler.pt")
-        if getattr(trainer.accelerator, "scaler", None) is not None:
-            tensors.write(trainer.accelerator.scaler.state_dict(), path / "scaler.pt")
+        schedule = trainer.lr_scheduler.state_dict() if hasattr(trainer.lr_scheduler, "state_dict") else None
+        state, logged = self._state(), len(trainer.state.log_history)
+
+        def save(path: Path, shared: bool) -> None:
+            random = dict(mark.random)
+            if "cuda" in random and world > 1:  # Trainer reads one state for each of the node's devices
+                random["cuda"] = [random["cuda"]] * torch.cuda.device_count()
+            tensors.write(random, path / (f"rng_state_{rank}.pth" if world > 1 else "rng_state.pth"))
+            self.save_epoch(mark)
+            save_tensors(path, shared)
+            if not shared:
+                return
+            if schedule is not None:
+                tensors.write(schedule, path / "scheduler.pt")
+            if getattr(trainer.accelerator, "scaler", None) is not None:  # its state is on the device
+                tensors.write(trainer.accelerator.scaler.state_dict(), path / "scaler.pt")
+            state.log_history = state.log_history[:logged]
+            state.save_to_json(path / "trainer_state.json")
+
+        return save
+
+    def _state(self) -> Any:
+        trainer, state = self.trainer, copy.copy(self.trainer.state)
         exported: dict[str, list[Any]] = {}
         for callback in (*trainer.callback_handler.callbacks, trainer.control):
-            if type(callback).__name__ in trainer.state.stateful_callbacks:
+            if type(callback).__name__ in state.stateful_callbacks:
                 exported.setdefault(type(callback).__name__, []).append(callback.state())
-        state = copy.copy(trainer.state)
         state.stateful_callbacks = {name: each if len(each) > 1 else each[0] for name, each in exported.items()}
-        state.total_flos += trainer.current_flos * world
-        state.save_to_json(path / "trainer_state.json")
+        state.total_flos += trainer.current_flos * identity.place()[1]
+        return state
 
     def epoch_file(self, name: str, epoch: int, rank: object) -> Path:
         return self.store / f"epoch-{name}-{epoch}-{rank}.pt"
 
-    def save_epoch(self) -> None:
+    def save_epoch(self, mark: Mark) -> None:
         """How the epoch began, which decides its order. It lies beside the checkpoints: the user's need it too."""
-        mark = self.mark
         path = self.epoch_file(self.keeper.shelf.name, mark.epoch, identity.place()[0])
         if mark.epoch_random and not path.exists():
             self.keeper.shelf.open()

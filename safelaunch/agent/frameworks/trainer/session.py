@@ -77,7 +77,7 @@ class Session:
             loop = self.make_loop()
             self.resumption.settle(loop)
             self.epoch, self.windows = loop.mark.epoch - 1, loop.mark.windows
-            self.runner = None if loop.opaque else Runner(loop)
+            self.runner = None if loop.opaque or loop.replicas else Runner(loop)
             loop.begin(self.name, state.global_step, state.max_steps, self.resumption.path)
         if self.worker.loop is not self.loop:
             self.loop = self.runner = None
@@ -112,6 +112,9 @@ class Session:
         return self.training_step(bound, *args, **kwargs) if trainer is self.trainer else bound(*args, **kwargs)
 
     def training_step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.loop and self.loop.replicas:
+            with self.loop.replicas[0].around(self.loop.backend.data_parallel):
+                return original(model, inputs, *args, **kwargs)
         if self.runner is None or self.loop is None or not isinstance(inputs, Mapping):
             self.worker.enter("forward")
             return original(model, inputs, *args, **kwargs)
@@ -175,7 +178,7 @@ class Session:
             original(model, trial, *args, **kwargs)
             self.nothing_owed()
             with self.worker.guard("saving"):
-                loop.save_epoch()
+                loop.save_epoch(loop.mark)
 
         # Between two steps of the optimizer, a callback may ask for a checkpoint that no run can go on from.
         complete = not trainer.args.save_only_model and trainer.state.global_step == loop.step and not self._unstepped
