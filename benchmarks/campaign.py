@@ -17,9 +17,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from tests.harness import Jobs, Run, guarded_words, job_words, on_a_small_disk, run_command
+from tests.harness import ON_GPU, Jobs, Run, guarded_words, job_words, on_a_small_disk, run_command
 
-SEEDS = range(*map(int, os.environ.get("BENCHMARK_SEEDS", "0 100").split()))
+ON_CARDS = ON_GPU in os.environ
+SEEDS = range(*map(int, os.environ.get("BENCHMARK_SEEDS", "0 50" if ON_CARDS else "0 100").split()))
 BASE = {"layers": 2, "steps": 8, "samples": 24, "accumulation": 2, "shuffle": True, "optimizer": "adam", "room": 120}
 LOOP, TWO = {**BASE, "epochs": 8, "api": True}, {"launcher": "torchrun", "ranks": 2}
 SAVING = {"arguments": {"save_strategy": "steps", "save_steps": 3}}
@@ -32,6 +33,18 @@ JOBS = (
     ("trainer_job", {**BASE, **SAVING}, 3),
     ("trainer_job", {**BASE, **SAVING, **TWO}, 1),
 )
+# Most of these have two ranks, and some never wait for the card, so that a peer is far ahead when the fault comes.
+AHEAD = {**LOOP, **TWO, "waits": False}
+JOBS_ON_CARDS = (
+    ("loop_job", LOOP, 2),
+    ("loop_job", {**AHEAD, "on": "ddp"}, 4),
+    ("loop_job", {**AHEAD, "on": "fsdp"}, 3),
+    ("loop_job", {**AHEAD, "on": "fsdp1"}, 2),
+    ("loop_job", {**AHEAD, "on": "deepspeed", "zero": {"stage": 2}}, 2),
+    ("loop_job", {**LOOP, **TWO, "on": "deepspeed", "zero": {"stage": 3}}, 1),
+    ("trainer_job", {**BASE, **SAVING}, 1),
+    ("trainer_job", {**BASE, **SAVING, **TWO}, 2),
+)
 
 
 def random_fault(source: random.Random, ranks: int) -> dict[str, object]:
@@ -43,6 +56,7 @@ def random_fault(source: random.Random, ranks: int) -> dict[str, object]:
         "do": action,
         "skip": source.randrange(1 if place == "optimizer" else 2),
         "seconds": source.random() / 20,
+        "after": source.choice((0, 1.5)) if ON_CARDS else 0,
     }
 
 
@@ -61,7 +75,8 @@ def strays(folder: Path) -> bool:
 
 
 def random_job(source: random.Random) -> tuple[str, dict[str, object]]:
-    return source.choices(JOBS, [share for *_, share in JOBS])[0][:2]
+    jobs = JOBS_ON_CARDS if ON_CARDS else JOBS
+    return source.choices(jobs, [share for *_, share in jobs])[0][:2]
 
 
 def outcome(seed: int, folder: Path, roomy: Run) -> str:

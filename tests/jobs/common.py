@@ -21,7 +21,7 @@ import torch
 
 DEFAULTS = {
     "out": "out",
-    "room": None,  # MiB that the training may take beyond what the process holds when it is capped
+    "room": None,  # MiB that the training may take beyond what the process holds when it is capped, or so many by card
     "cards": 1,  # that one process uses
     "steps": 6,
     "samples": 48,
@@ -55,6 +55,9 @@ def options(**defaults):
     chosen = types.SimpleNamespace(**{**DEFAULTS, **defaults, **GIVEN})
     Path(chosen.out).mkdir(parents=True, exist_ok=True)
     note(chosen, "start")
+    if GPU:
+        cards = range(torch.cuda.device_count())
+        atexit.register(lambda: note(chosen, "exit", cards=list(filter(torch._C._cuda_hasPrimaryContext, cards))))
     return chosen
 
 
@@ -73,7 +76,7 @@ def cap(room):
         return
     if GPU:
         for card in range(torch.cuda.device_count()) if "cards" in GIVEN else [DEVICE.index]:
-            cap_card(card, room * 2**20)
+            cap_card(card, (room[str(card)] if isinstance(room, dict) else room) * 2**20)
         return
     held = 1024 * int(Path("/proc/self/status").read_text().partition("VmData:")[2].split()[0])
     resource.setrlimit(resource.RLIMIT_DATA, (held + room * 2**20,) * 2)

@@ -16,16 +16,19 @@ sys.modules.update({name: mock.MagicMock() for name in ("mcli", *(f"torchvision{
 sys.modules.update(dict.fromkeys(("peft", "wandb", "mlflow")))  # each takes seconds to import
 composer = importlib.import_module("composer")
 
-chosen = common.options(dropout=0.0, shuffle=False, auto=False, foundry=False, micro=None, duration=None, arguments={})
+chosen = common.options(
+    dropout=0.0, shuffle=False, auto=False, foundry=False, micro=None, duration=None, arguments={}, llama=False,
+    evaluate=None,
+)  # fmt: skip
 
 
 class Model(composer.ComposerModel):
     def __init__(self):
         super().__init__()
-        self.net = tiny.Tiny(chosen)
+        self.net = common.llama(chosen) if chosen.llama else tiny.Tiny(chosen)
 
     def forward(self, batch):
-        return self.net(batch["input_ids"])
+        return self.net(batch["input_ids"]).logits if chosen.llama else self.net(batch["input_ids"])
 
     def loss(self, outputs, batch):
         return tiny.loss_of(outputs, batch["labels"])
@@ -33,7 +36,7 @@ class Model(composer.ComposerModel):
     def eval_forward(self, batch, outputs=None):
         if outputs is None:
             common.fault(chosen, "eval", int(trainer.state.timestamp.batch))
-        return outputs
+        return self.loss(self(batch), batch) if outputs is None and chosen.evaluate else outputs
 
     def get_metrics(self, is_train):
         return {"rows": torchmetrics.SumMetric()}
@@ -51,9 +54,14 @@ class Watch(composer.Callback):
         common.note(
             chosen, "step", step=int(state.timestamp.batch), micro=state.device_train_microbatch_size, **details
         )
+        common.leak(chosen)
 
     def eval_end(self, state, logger):
         common.note(chosen, "eval", step=int(state.timestamp.batch))
+
+
+def tokens(batch):
+    return {"total": int(batch["attention_mask"].sum()), "loss_generating": int((batch["labels"][:, 1:] != -100).sum())}
 
 
 model, data = Model(), common.samples(chosen)
@@ -64,11 +72,21 @@ if common.WORLD > 1:
 order = {"sampler": composer.utils.dist.get_sampler(data)} if common.WORLD > 1 else {"shuffle": chosen.shuffle}
 composer.trainer.trainer._validate_precision = mock.Mock()  # it refuses mixed precision on a CPU
 optimizer = tiny.optimizer(chosen, model)
-evaluates = "eval_interval" in chosen.arguments
+training = torch.utils.data.DataLoader(data, chosen.batch, collate_fn=common.collate, **order)
+if chosen.arguments.get("accumulate_train_batch_on_tokens"):
+    training = composer.DataSpec(training, get_num_tokens_in_batch=tokens)
+held_out = (
+    common.samples(type(chosen)(**{**vars(chosen), "samples": 16, **chosen.evaluate})) if chosen.evaluate else data[:4]
+)
+evaluation = composer.Evaluator(
+    label="eval",
+    dataloader=torch.utils.data.DataLoader(held_out, len(held_out), collate_fn=common.collate),
+    device_eval_microbatch_size="auto" if chosen.micro == "auto" else None,
+)
 trainer = composer.Trainer(
     model=model,
-    train_dataloader=torch.utils.data.DataLoader(data, chosen.batch, collate_fn=common.collate, **order),
-    eval_dataloader=torch.utils.data.DataLoader(data[:4], 4, collate_fn=common.collate) if evaluates else None,
+    train_dataloader=training,
+    eval_dataloader=evaluation if "eval_interval" in chosen.arguments else None,
     optimizers=optimizer,
     schedulers=composer.optim.LinearScheduler(alpha_f=0.2),
     max_duration=chosen.duration or f"{chosen.steps}ba",
@@ -83,7 +101,8 @@ trainer = composer.Trainer(
 if chosen.auto:  # Composer offers it on a GPU alone, and knows only CUDA's words
     trainer.state.auto_microbatching = True
     composer.trainer.trainer._is_cuda_oom = lambda error: "memory" in str(error)
-common.watch_passes(chosen, model.net.layers[chosen.layers // 2], lambda: int(trainer.state.timestamp.batch))
+layers = getattr(model.net, "model", model.net).layers
+common.watch_passes(chosen, layers[chosen.layers // 2], lambda: int(trainer.state.timestamp.batch))
 if chosen.foundry:  # as its `train` stands when it has dropped the key on one device
     __name__ = "llmfoundry.command_utils.train"
     train_cfg = mock.Mock(fsdp_config={"activation_checkpointing": True})

@@ -151,7 +151,5 @@ common.note(
     pinned=getattr(loader, "base_dataloader", loader).pin_memory,
     zero=engine and engine.config["zero_optimization"],
     optimizer=type(engine.basic_optimizer).__name__ if engine else None,
-    wrapper=type(trainer.model_wrapped).__name__,
-    cards=sorted({parameter.device.index or 0 for parameter in plain.parameters()}),
 )
 common.keep(chosen, "final", trainer.model_wrapped if common.GPU and chosen.fsdp == 1 else plain)
