@@ -8,9 +8,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-from safelaunch.agent.remedies.stand_in import StandIn, as_now, is_description, made_real
+from safelaunch.agent.remedies.stand_in import StandIn, as_now
 from safelaunch.core import interruptions
 
 
@@ -81,16 +80,14 @@ class Deferred(StandIn):
     def made_real(self) -> torch.Tensor:
         return self.compute()
 
+    def then(self, change: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype | None = None) -> Deferred:
+        like = torch.empty(0, dtype=dtype or self.dtype, device=self.device)
+        return Deferred(self.shape, like, lambda: change(self.compute()))
+
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_description(function):
-            with torch._C.DisableTorchFunctionSubclass():
-                return function(*args, **(kwargs or {}))
-        if function is torch.Tensor.float:  # Accelerate does this to every output under mixed precision
-            (half,) = args
-            return Deferred(half.shape, torch.empty(0, device=half.device), lambda: half.compute().float())
-        args, kwargs = tree_map_only(Deferred, made_real, (args, kwargs or {}))
-        return function(*args, **kwargs)
+    def lazily(cls, function: Any, args: Any, kwargs: Any) -> Any:
+        # Accelerate does this to every output under mixed precision.
+        return args[0].then(function, torch.float32) if function is torch.Tensor.float else None
 
 
 def graph(roots: Sequence[Any], *, until: Collection[Any] = ()) -> Iterator[Any]:

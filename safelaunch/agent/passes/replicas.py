@@ -44,6 +44,7 @@ class ReplicaInterceptor(Interceptor):
     """An interceptor for a model that is wrapped in DataParallel."""
 
     _wrapper: Any = None
+    _boxed: Mapping[int, tuple[int, ...]] = {}  # the places and shapes of losses that are not scalars, as Trainer's
 
     @property
     def wrapper(self) -> Any:
@@ -66,8 +67,17 @@ class ReplicaInterceptor(Interceptor):
 
     def _is_loss(self, value: Any) -> bool:
         """The gather makes a vector of the replicas' losses."""
-        is_short = isinstance(value, torch.Tensor) and value.ndim == 1 and len(value) <= len(self.wrapper.device_ids)
-        return outputs.is_scalar(value) or (is_short and value.is_floating_point())
+        if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
+            return False
+        return not value.ndim or value.numel() == len(value) <= len(self.wrapper.device_ids)
+
+    def _unboxed(self, output: Any) -> Any:
+        found = enumerate(outputs.leaves(output))
+        return outputs.rebuilt(output, (leaf.reshape(()) if i in self._boxed else leaf for i, leaf in found))
+
+    def _boxed_again(self, output: Any) -> Any:
+        found, shapes = enumerate(outputs.leaves(output)), self._boxed
+        return outputs.rebuilt(output, (leaf.reshape(shapes[i]) if i in shapes else leaf for i, leaf in found))
 
     def _can_chunk_outside(self) -> bool:
         self.coach.withheld.add("chunked_loss")  # the gather wants the logits whole
@@ -79,7 +89,11 @@ class ReplicaInterceptor(Interceptor):
             return self.wrapper.module(*args, **kwargs)
 
         with replaced(self.wrapper, "forward", on_the_first_card):
-            return call(self.root, inputs)
+            output = call(self.root, inputs)
+        if Batch(inputs).rows > 1:
+            tensors = {i: leaf for i, leaf in enumerate(outputs.leaves(output)) if isinstance(leaf, torch.Tensor)}
+            self._boxed = {i: tuple(leaf.shape) for i, leaf in tensors.items() if leaf.ndim and leaf.numel() == 1}
+        return self._unboxed(output)
 
     def _until_gradients(self, treatment: Treatment) -> contextlib.ExitStack:
         """Each card has a thread for backward, and a recomputation patches what they all share."""
@@ -98,10 +112,10 @@ class ReplicaInterceptor(Interceptor):
 
             def run(inputs: Any) -> Any:
                 with torch.cuda.device(card):
-                    return call(replica, inputs)
+                    return self._unboxed(call(replica, inputs))
 
             with turn:
-                return self._in_parts(run, as_batch(args, kwargs), treatment, replica)
+                return self._boxed_again(self._in_parts(run, as_batch(args, kwargs), treatment, replica))
 
         def parallel_apply(original: Callable[..., Any], replicas: Sequence[nn.Module], *given: Any) -> Any:
             return original([functools.partial(treated, replica) for replica in replicas], *given)

@@ -15,12 +15,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
 from safelaunch.agent import anatomy
 from safelaunch.agent.patching import replaced
 from safelaunch.agent.remedies.checkpointing import recomputed
-from safelaunch.agent.remedies.stand_in import StandIn, as_now, is_description
+from safelaunch.agent.remedies.stand_in import StandIn, as_now
 from safelaunch.core.values import immutable
 
 _POINTWISE = {"float", "to", "type", "bfloat16", "half", "double", "tanh", "mul", "div", "true_divide", "neg"}
@@ -92,21 +91,22 @@ class Logits(StandIn):
             self.whole = real.transpose(1, 2) if self.promise.classes_second else real
         return self.whole
 
+    def then(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        if self.whole is not None:  # it may have been changed in place
+            return change(self.whole)
+        promise = self.promise
+        return Logits(replace(promise, compute=lambda rows: change(promise.compute(rows))))
+
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        if is_description(function):
-            with torch._C.DisableTorchFunctionSubclass():
-                return function(*args, **kwargs)
-        if args and isinstance(args[0], Logits) and args[0].whole is None:
-            result = _lazily(function, name, args[0].promise, args[1:], kwargs)
-            if isinstance(result, _Promise) and name.rstrip("_") in ("mul", "div", "__imul") and name.endswith("_"):
-                args[0].promise = result
-                return args[0]
-            if result is not None:
-                return Logits(result) if isinstance(result, _Promise) else result
-        args, kwargs = tree_map_only(Logits, Logits.made_real, (args, kwargs))
-        return function(*args, **kwargs)
+    def lazily(cls, function: Any, args: Any, kwargs: Any) -> Any:
+        if not args or not isinstance(args[0], Logits) or args[0].whole is not None:
+            return None
+        name = getattr(function, "__name__", "")
+        result = _lazily(function, name, args[0].promise, args[1:], kwargs)
+        if isinstance(result, _Promise) and name.rstrip("_") in ("mul", "div", "__imul") and name.endswith("_"):
+            args[0].promise = result
+            return args[0]
+        return Logits(result) if isinstance(result, _Promise) else result
 
 
 def _lazily(function: Any, name: str, promise: _Promise, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

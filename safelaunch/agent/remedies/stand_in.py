@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 _DESCRIPTIONS = {"size", "dim", "numel", "is_floating_point", "__len__", "__hash__", "element_size", "is_contiguous"}
-_PROPERTIES = {"shape", "dtype", "device", "ndim", "requires_grad", "is_cuda", "layout", "grad_fn", "is_sparse"}
+_COPIES = {"detach", "clone"}
+_PROPERTIES = {"shape", "dtype", "device", "ndim", "is_cuda", "layout", "grad_fn", "is_sparse"}
 
 
 def as_now(function: Callable[..., Any], kind: str, *, with_graph: bool = True) -> Callable[..., Any]:
@@ -23,34 +24,75 @@ def as_now(function: Callable[..., Any], kind: str, *, with_graph: bool = True) 
     return run
 
 
-def is_description(function: Any) -> bool:
-    """It asks about a tensor, and needs none of its values."""
-    name = getattr(function, "__name__", "")
-    return name in _DESCRIPTIONS or (name == "__get__" and function.__self__.__name__ in _PROPERTIES)
+def _is_inside_a_function() -> bool:
+    """`no_grad` leaves forward-mode gradients on, and the forward of an `autograd.Function` does not."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 class StandIn(torch.Tensor):
-    """It has a shape and no values. Whatever needs those gets the real tensor, or else an error."""
+    """It has a shape and no values. Whatever needs those gets the real tensor, or else an error.
+
+    An `autograd.Function`, such as a fused cross-entropy, ties its graph to the stand-in itself, from where a gradient
+    would reach no weight. So to autograd it is a leaf that refuses any gradient. To Python it needs none, or the
+    wrappers that hook every such output of a model would have it computed.
+    """
 
     rung: str
+    trains: bool
 
     @classmethod
     def outline(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
-        _unwrap_for_functions()
         trains = torch.is_grad_enabled() and dtype.is_floating_point
-        made = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device, requires_grad=trains)
+        made: Any = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device, requires_grad=trains)
+        made.trains = trains
         if trains:
             with torch._C.DisableTorchFunctionSubclass():
-                made.register_hook(cls._refuse_gradient)
+                made.register_hook(cls._refuse)
         return made
 
     def made_real(self) -> torch.Tensor:
         raise NotImplementedError
 
+    def then(self, change: Callable[[torch.Tensor], torch.Tensor]) -> StandIn:
+        """One for the result of an operation that keeps the shape and the dtype."""
+        raise NotImplementedError
+
     @classmethod
-    def _refuse_gradient(cls, _: torch.Tensor) -> None:
-        """Only code that has gone round `__torch_function__` sends one here, from where it would reach no weight."""
-        raise RuntimeError(f"{cls.rung} cannot stand in for a tensor that an extension takes a gradient for")
+    def lazily(cls, function: Any, args: Any, kwargs: Any) -> Any:
+        """The result, if it can be had without the values."""
+        return None
+
+    @classmethod
+    def _refuse(cls, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            raise RuntimeError(f"{cls.rung} cannot stand in for a tensor that an autograd.Function is given")
+
+    @classmethod
+    def _refusing(cls, real: torch.Tensor) -> torch.Tensor:
+        leaf = real.detach().requires_grad_()
+        leaf.register_hook(cls._refuse)
+        return leaf
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        asked = function.__self__.__name__ if name == "__get__" else None
+        if asked == "requires_grad":
+            return False
+        if name in _DESCRIPTIONS or asked in _PROPERTIES:
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args, **kwargs)
+        if _is_inside_a_function() and args and isinstance(args[0], StandIn) and args[0].trains:
+            if name not in _COPIES:  # ZeRO 3 and DDP pass all outputs through one that only copies them
+                cls._refuse(args[0])
+            copy = args[0].then(cls._refusing)
+            copy.trains = True
+            return copy
+        result = cls.lazily(function, args, kwargs)
+        if result is not None:
+            return result
+        args, kwargs = tree_map_only(StandIn, made_real, (args, kwargs))
+        return function(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,16 +101,3 @@ class StandIn(torch.Tensor):
 
 def made_real(value: Any) -> Any:
     return value.made_real() if isinstance(value, StandIn) else value
-
-
-@functools.cache
-def _unwrap_for_functions() -> None:
-    """An `autograd.Function`, such as a fused cross-entropy, ties its graph to its arguments as they are given.
-
-    The patch lies below `Function.apply`, which libraries bind to a name of their own when they are imported."""
-    base = torch.autograd.function._SingleLevelFunction
-
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return super(base, cls).apply(*map(made_real, args), **{name: made_real(v) for name, v in kwargs.items()})
-
-    base.apply = classmethod(apply)

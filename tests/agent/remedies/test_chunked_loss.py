@@ -4,6 +4,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from safelaunch.agent.remedies import chunked_loss
+from tests.jobs.losses import Whole
 
 torch.manual_seed(0)
 HEAD, HIDDEN = nn.Linear(8, 50), torch.randn(3, 11, 8, requires_grad=True)
@@ -50,3 +51,39 @@ def test_a_first_look_without_gradients_does_not_cut_the_graph():
     with torch.no_grad():
         logits.max()
     torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), HIDDEN) for x in (logits, HEAD(HIDDEN))))
+
+
+class Copy(torch.autograd.Function):
+    """As ZeRO 3 passes every output through one. This one turns the gradient round, so it must not be left out."""
+
+    @staticmethod
+    def forward(context, logits):
+        return logits.detach()
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda x: Whole.apply(x.view(-1, 50), LABELS.view(-1)),
+        lambda x: cross_entropy(Copy.apply(x).view(-1, 50), LABELS.view(-1)),
+        lambda x: Copy.apply(x).square().sum(),
+    ],
+)
+def test_a_gradient_through_an_autograd_function_is_never_dropped(loss_of):
+    with pytest.raises(RuntimeError, match="chunked_loss cannot stand in"), chunked_loss.applied(HEAD, lambda _: 5):
+        torch.autograd.backward(loss_of(HEAD(HIDDEN)) + HIDDEN.sum())
+
+
+def test_a_wrapper_that_hooks_or_copies_every_output_has_no_logits_computed():
+    rows = []
+    with HEAD.register_forward_hook(lambda _, args, output: rows.append(output.numel() // 50)):
+        with chunked_loss.applied(HEAD, lambda tokens: 5):
+            logits = Copy.apply(HEAD(HIDDEN))
+        assert (logits.requires_grad, rows) == (False, [])
+        predicted = logits.argmax(-1)
+    assert max(rows) <= 7
+    assert torch.equal(predicted, HEAD(HIDDEN).argmax(-1))
