@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from safelaunch.core.records import Sample
-from tests.harness import ON_GPU, Jobs, Run, guarded_words, run_command
+from tests.harness import ON_GPU, Jobs, Run
 
 MODEL = {"width": 2048, "layers": 16, "vocabulary": 8000, "lengths": (64, 128), "steps": 4}
 LONG = {"long": {"9": 2048}}
@@ -21,15 +21,6 @@ import sys, torch
 held = torch.empty(torch.cuda.mem_get_info()[0] - int(sys.argv[1]) * 2**20, dtype=torch.uint8, device="cuda")
 print(flush=True)
 sys.stdin.read()
-"""
-# Under a cap of 1 GiB, the holes between the blocks that stay can hold no larger one until segments can expand.
-FRAGMENTS = """
-import torch
-def blocks(mib, count):
-    return [torch.empty(mib * 2**20, dtype=torch.uint8, device="cuda") for _ in range(count)]
-blocks(200, 4)
-kept = blocks(100, 8)[::2]
-blocks(500, 1)
 """
 
 
@@ -66,7 +57,3 @@ def measure() -> Iterator[tuple[str, str, str]]:
         for precision in ("bf16", "fp16"):
             pair = jobs.pair("trainer_job", room=12_000, arguments={precision: True}, **MODEL, **LONG)
             yield row(f"One long sample in {precision}", *pair, "within the precision's own noise")
-        run = run_command(
-            jobs.fresh(), [*guarded_words(flags=("--memory-limit", "1GiB")), sys.executable, "-c", FRAGMENTS]
-        )
-        yield "Fragmentation", f"status {run.status} after {len(run.report['attempts'])} attempts", "status 0 after 2"

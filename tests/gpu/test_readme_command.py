@@ -1,0 +1,101 @@
+"""The README's DeepSpeed command on two cards, with one long sample at a chosen rank and step."""
+
+import json
+import os
+import random
+import re
+import shlex
+
+import pytest
+
+from safelaunch.core.records import Failure, Training
+from tests.harness import ON_GPU, ROOT, guarded_words, launch_words, run_command
+
+pytestmark = [pytest.mark.gpu, pytest.mark.two_ranks]
+
+STEPS, RANKS, BATCH = 3, 2, 8
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def readme_arguments(**changes):
+    line = re.search(r"^safelaunch deepspeed (.*\\\n.*)", (ROOT / "README.md").read_text(), re.MULTILINE)[1]
+    script, *words = shlex.split(line.replace("\\\n", "").replace("examples/", f"{ROOT}/examples/"))
+    options = {**dict(zip(words[::2], words[1::2])), **{f"--{name}": value for name, value in changes.items()}}
+    return [script, *(str(word) for pair in options.items() for word in pair)]
+
+
+def four_layers(folder):
+    import torch
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    known = dict.fromkeys(["<pad>", *(ROOT / "examples/samples.txt").read_text().split()])
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(known)}, "<pad>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 4, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=2000, **sizes)).save_pretrained(folder)
+    return folder
+
+
+def samples(path, length, rank, step):
+    """Trainer shuffles with seed 42, and deals out whole batches."""
+    import torch
+
+    words, source = (ROOT / "examples/samples.txt").read_text().split(), random.Random(0)
+    order = torch.randperm(STEPS * RANKS * BATCH, generator=torch.Generator().manual_seed(42))
+    lengths = [length if index == order[(step * RANKS + rank) * BATCH] else 10 for index in range(len(order))]
+    path.write_text("".join(" ".join(source.choices(words, k=each)) + "\n" for each in lengths))
+    return path
+
+
+def losses(run):
+    history = json.loads((run.folder / "out/trainer_state.json").read_text())["log_history"]
+    return [entry["loss"] for entry in history if "loss" in entry]
+
+
+def check(jobs, model, length, mib, rank, step):
+    from safetensors.torch import load_file
+
+    data = samples(jobs.folder / "samples.txt", length, rank, step)
+    arguments = readme_arguments(model=model, data=data, logging_steps=1, num_train_epochs=1, disable_tqdm=True)
+    is_simulated = os.environ[ON_GPU] == "sim"
+    front = guarded_words(flags=() if is_simulated else ("--memory-limit", f"{mib}MiB"))
+    run = run_command(jobs.fresh(), [*front, *launch_words("deepspeed", RANKS), *arguments], CUDASIM_MIB=str(mib))
+    assert run.status == 0, run.output[-6000:]
+    first = run.records(Failure)[0].diagnosis
+    assert (first.kind, first.rank, first.step) == ("device_oom", rank, step)
+    assert run.records(Training)[-1].step == step, run.said
+    assert len(re.findall(r"\{'loss':", run.output)) == STEPS
+    assert (run.report["exact"], run.report["steps_lost"]) == (True, 0)
+    roomy = run_command(jobs.fresh(), [*launch_words("deepspeed", RANKS), *arguments])
+    assert losses(run) == pytest.approx(losses(roomy), rel=1e-5)
+    mine, theirs = (load_file(each.folder / "out/adapter_model.safetensors") for each in (run, roomy))
+    trained = [name for name in theirs if "lora_B" in name]  # these start at zero
+    apart = sum((mine[name] - theirs[name]).square().sum() for name in trained)
+    assert apart.sqrt() < 1e-2 * sum(theirs[name].square().sum() for name in trained).sqrt()
+    return first.phase
+
+
+@pytest.mark.parametrize(
+    ("mib", "phase", "rank", "step"),
+    [
+        (250, "forward", 1, 2),
+        pytest.param(250, "forward", 0, 1, marks=pytest.mark.variation),
+        pytest.param(250, "forward", 1, 0, marks=pytest.mark.variation),
+        pytest.param(530, "backward", 0, 2, marks=pytest.mark.variation),
+        pytest.param(530, "backward", 1, 1, marks=pytest.mark.variation),
+    ],
+)
+def test_four_layers(jobs, mib, phase, rank, step):
+    assert check(jobs, four_layers(jobs.folder / "model"), 1024, mib, rank, step) == phase
+
+
+@pytest.mark.variation
+@pytest.mark.parametrize(("rank", "step"), [(0, 1), (1, 2)])
+def test_the_readmes_own_model(jobs, rank, step):
+    from huggingface_hub import snapshot_download
+
+    model = snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    assert check(jobs, model, 140, 2000, rank, step) == "forward"
