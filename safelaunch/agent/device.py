@@ -9,7 +9,6 @@ import importlib.util
 import math
 import os
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -85,9 +84,6 @@ class Host:
         if hasattr(libc, "malloc_trim"):
             libc.malloc_trim(0)
 
-    def rng_state(self) -> Any:
-        return None
-
     def foreign(self) -> int:
         """Bytes that other processes hold."""
         return 0
@@ -144,9 +140,6 @@ class Gpu(Host):
     def release(self) -> None:
         gc.collect()
         torch.cuda.empty_cache()
-
-    def rng_state(self) -> Any:
-        return torch.cuda.get_rng_state(self.where)
 
 
 def of(where: torch.device) -> Host:

@@ -46,10 +46,11 @@ def test_every_weight_is_trained_after_a_redo_inside_autocast(jobs, precision):
 
 
 @rare
-def test_dropout_is_drawn_alike_when_a_block_is_recomputed(jobs):
-    run, roomy = jobs.pair("loop_job", "ladder=[checkpointing]", dropout=0.3, **{**LONG, "long": {"1": 1024}})
-    assert (run.status, run.rungs) == (0, {"checkpointing"}), run.said
-    assert run.drift(roomy) < 1e-3
+@pytest.mark.parametrize("script", ["loop_job", "lightning_job"])
+def test_a_redo_and_its_recomputation_draw_the_same_dropout(jobs, script):
+    run, roomy = jobs.pair(script, "ladder=[checkpointing]", dropout=0.3, layers=12, **LONG)
+    run.assert_same_as(roomy, starts=1)
+    assert run.rungs == {"checkpointing"}
 
 
 @rare
@@ -59,13 +60,20 @@ def test_the_newer_switch_for_tf32(jobs):
     assert run.drift(roomy) < 2e-2
 
 
-@pytest.mark.parametrize("own_loss", [False, pytest.param(True, marks=rare)])
-def test_a_cross_entropy_that_is_an_autograd_function_keeps_its_gradient(jobs, own_loss):
+def test_a_cross_entropy_that_is_an_autograd_function_keeps_its_gradient(jobs):
     """Chunks cannot stand in for its logits, so the batch is split instead."""
-    job = {**WIDE, "batch": 4, "long": {"9": 384}, "room": 170, "loss": "function", "own_loss": own_loss}
+    job = {**WIDE, "batch": 4, "long": {"9": 384}, "room": 170, "loss": "function"}
     run, roomy = jobs.pair("loop_job", "ladder=[chunked_loss,micro_batch]", "resume_loops=true", **job)
     run.assert_same_as(roomy)
     assert run.records(Treated)
+
+
+@rare
+def test_so_does_one_that_the_script_calls_itself(jobs):
+    job = {**LONG, "layers": 12, "vocabulary": 2000, "room": 170, "loss": "function", "own_loss": True}
+    run, roomy = jobs.pair("loop_job", "ladder=[chunked_loss,checkpointing]", "resume_loops=true", **job)
+    run.assert_same_as(roomy)
+    assert "chunked_loss brought an error" in run.said
 
 
 @rare

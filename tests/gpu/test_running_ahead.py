@@ -21,7 +21,6 @@ KINDS = {
     "zero2": {"on": "deepspeed", "zero": {"stage": 2}},
     "zero3": {"on": "deepspeed", "zero": {"stage": 3, "stage3_param_persistence_threshold": 100}},
 }
-TIMED = ("timed_min_interval=0s", "timed_share=100%")
 
 
 def kinds(*usual):

@@ -90,3 +90,15 @@ def test_zero_makes_room_for_the_optimizer(jobs, script, options, parallelism, r
     run.assert_same_as(roomy)
     assert_ran_out(run, parallelism)
     assert run.rungs, run.said
+
+
+@pytest.mark.variation
+@pytest.mark.two_ranks
+@pytest.mark.parametrize("jobs", ["oldest"], indirect=True)
+def test_fsdp1_as_trainer_4_applies_it(jobs):
+    """Its head is a flat shard, and it looks for files of its own in a checkpoint."""
+    run, roomy = jobs.pair("trainer_job", **with_a_long_sample({**TWO, "fsdp": 1}))
+    run.assert_same_as(roomy, starts=2)
+    assert_ran_out(run, "fsdp")
+    assert run.records(Training)[-1].step == 2
+    assert run.records(Failure)[0].footprint.appetite.logits < 20 * JOB["vocabulary"]

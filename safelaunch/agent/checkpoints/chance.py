@@ -2,16 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 _INNER = ("base_dataloader", "batch_sampler", "sampler", "generator", "synchronized_generator")
+
+
+class Draws:
+    """Where torch's generators stand before a pass, so that a redo of it draws the same dropout."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._on_host = torch.get_rng_state()
+        self._on_cards = {card: torch.cuda.get_rng_state(card) for card in devices if card.type == "cuda"}
+
+    def rewind(self) -> None:
+        torch.set_rng_state(self._on_host)
+        for card, state in self._on_cards.items():
+            torch.cuda.set_rng_state(state, card)
+
+    @contextlib.contextmanager
+    def repeated(self) -> Iterator[None]:
+        """Afterwards the generators go on from where they were."""
+        with torch.random.fork_rng(devices=list(self._on_cards)):
+            self.rewind()
+            yield
 
 
 def capture(loader: Any = None) -> dict[str, Any]:

@@ -6,12 +6,13 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from safelaunch.agent.checkpoints.chance import Draws
 from safelaunch.agent.passes import backward, gradients, outputs
 from safelaunch.agent.passes.batch import Batch
 from safelaunch.agent.passes.coach import PLAIN, Coach
@@ -44,7 +45,7 @@ class _Forward:
     batch: Batch
     treatment: Treatment
     autocast: dict[str, Any]
-    random: tuple[torch.Tensor, list[Any]]
+    draws: Draws
     ends: dict[Any, dict[int, int]] = field(
         default_factory=dict
     )  # for each last node, its outputs' places in the leaves
@@ -75,11 +76,11 @@ class Interceptor:
         loop.statistics.note_batch()
         kind = loop.memory.name
         autocast = {"enabled": torch.is_autocast_enabled(kind), "dtype": torch.get_autocast_dtype(kind)}
+        draws = Draws(memory.where for memory in loop.memories)
         for repeats in itertools.count():
             try:
                 if not repeats:
                     treatment = coach.before(batch, self._loss_of)
-                random = torch.get_rng_state(), [memory.rng_state() for memory in loop.memories]
                 if repeats or treatment != PLAIN:
                     output = self._treated(batch, treatment)
                     coach.note_peak()
@@ -97,10 +98,11 @@ class Interceptor:
             treatment = coach.after(error, batch, treatment, self._loss_of, repeats=repeats, redoable=True)
             del error
             loop.statistics.back_to_batch()
+            draws.rewind()
         if coach.evaluating:
             return output
         self._until_backward = self._until_gradients(treatment)
-        self._watch(output, _Forward(batch, treatment, autocast, random))
+        self._watch(output, _Forward(batch, treatment, autocast, draws))
         return output
 
     def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
@@ -226,22 +228,12 @@ class Interceptor:
     def _again(self, last: _Forward, treatment: Treatment, done: frozenset[Any]) -> None:
         loop = self.loop
         loop.statistics.back_to_batch()
-        with replaced(loop, "masked", done), gradients.left_out(done), self.coach.apart(), self._as_then(last):
+        with replaced(loop, "masked", done), gradients.left_out(done), self.coach.apart(), last.draws.repeated():
             with torch.enable_grad(), torch.autocast(loop.memory.name, **last.autocast):
                 found = outputs.leaves(self._treated(last.batch, treatment, for_backward=True))
             pairs = [(made_real(found[i]), g) for i, g in last.arrived.items() if g is not None]
             with backward.weighted(1), self._until_gradients(treatment):
                 torch.autograd.backward(*zip(*pairs))
-
-    @contextlib.contextmanager
-    def _as_then(self, last: _Forward) -> Iterator[None]:
-        on_host, on_cards = last.random
-        cards = {memory.where: state for memory, state in zip(self.loop.memories, on_cards) if state is not None}
-        with torch.random.fork_rng(devices=list(cards)):
-            torch.set_rng_state(on_host)
-            for card, state in cards.items():
-                torch.cuda.set_rng_state(state, card)
-            yield
 
 
 def _note(arrived: dict[int, Any], places: dict[int, int], room: float, given: tuple[Any, ...]) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from safelaunch.agent.checkpoints.chance import Draws
 from safelaunch.agent.passes import backward, gradients
 from safelaunch.agent.passes.batch import Batch
 from safelaunch.agent.passes.coach import PLAIN, Coach
@@ -59,6 +60,7 @@ class Runner:
         self.truncation.count(batch)
         loop.statistics.note_batch()
         self._before = start = gradients.versions(loop.parameters) if not loop.lockstep else []
+        draws = Draws(memory.where for memory in loop.memories)
         for repeats in itertools.count():
             try:
                 if not repeats:
@@ -80,6 +82,7 @@ class Runner:
             del error
             if not parts:
                 loop.statistics.back_to_batch()
+                draws.rewind()
         if loop.reducer and parts and not loop.lockstep:
             with backward.weighted(1):
                 loop.reducer.finish(gradients.changed(loop.parameters, start))
