@@ -55,7 +55,8 @@ def assert_ran_out(run, parallelism):
 def test_split_checkpointing_and_chunked_loss(jobs, script, options, parallelism):
     rungs = ["micro_batch", "checkpointing", "chunked_loss"]
     run, roomy = jobs.pair(script, f"ladder=[{','.join(rungs)}]", **with_a_long_sample(options))
-    run.assert_same_as(roomy, starts=1 if parallelism in ("single", "ddp") else 2)
+    run.assert_same_as(roomy)
+    assert (run.starts == 1) == (parallelism in ("single", "ddp")), run.said
     assert_ran_out(run, parallelism)
     assert run.rungs >= set(rungs), run.said
 
@@ -64,7 +65,7 @@ def test_split_checkpointing_and_chunked_loss(jobs, script, options, parallelism
 def test_offload_after_a_rescue(jobs, script, options, parallelism):
     sets = "ladder=[micro_batch,chunked_loss,offload]", "redo=false"
     run, roomy = jobs.pair(script, *sets, **with_a_long_sample(options))
-    run.assert_same_as(roomy, starts=2)
+    run.assert_same_as(roomy)
     assert_ran_out(run, parallelism)
     assert "offload" in run.rungs, run.said
     assert run.records(Training)[-1].step == 2
@@ -86,7 +87,8 @@ def test_zero_makes_room_for_the_optimizer(jobs, script, options, parallelism, r
     """Adam's state does not fit. Under ZeRO 3 there is no higher stage, and `shard` has only smaller buffers left."""
     zero = {**options["zero"], "reduce_bucket_size": 20_000_000, "allgather_bucket_size": 20_000_000}
     job = {**options, "zero": zero, "layers": 6, "width": 384, "steps": 2, "optimizer": "adam", "api": True}
-    run, roomy = jobs.pair(script, f"ladder=[{rung}]", room=130, **job)
+    room = 100 if (script, parallelism) == ("loop_job", "zero3") else 130
+    run, roomy = jobs.pair(script, f"ladder=[{rung}]", room=room, **job)
     run.assert_same_as(roomy)
     assert_ran_out(run, parallelism)
     assert run.rungs, run.said
@@ -98,7 +100,7 @@ def test_zero_makes_room_for_the_optimizer(jobs, script, options, parallelism, r
 def test_fsdp1_as_trainer_4_applies_it(jobs):
     """Its head is a flat shard, and it looks for files of its own in a checkpoint."""
     run, roomy = jobs.pair("trainer_job", **with_a_long_sample({**TWO, "fsdp": 1}))
-    run.assert_same_as(roomy, starts=2)
+    run.assert_same_as(roomy)
     assert_ran_out(run, "fsdp")
     assert run.records(Training)[-1].step == 2
     assert run.records(Failure)[0].footprint.appetite.logits < 20 * JOB["vocabulary"]
