@@ -54,7 +54,8 @@ def assert_ran_out(run, parallelism):
 @loops(USUAL)
 def test_split_checkpointing_and_chunked_loss(jobs, script, options, parallelism):
     rungs = ["micro_batch", "checkpointing", "chunked_loss"]
-    run, roomy = jobs.pair(script, f"ladder=[{','.join(rungs)}]", **with_a_long_sample(options))
+    less = {"room": 62} if script == "loop_job" else {}  # its model makes no mask, and could do without the split
+    run, roomy = jobs.pair(script, f"ladder=[{','.join(rungs)}]", **with_a_long_sample({**options, **less}))
     run.assert_same_as(roomy)
     assert (run.starts == 1) == (parallelism in ("single", "ddp")), run.said
     assert_ran_out(run, parallelism)

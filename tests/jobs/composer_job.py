@@ -78,9 +78,10 @@ if chosen.arguments.get("accumulate_train_batch_on_tokens"):
 held_out = (
     common.samples(type(chosen)(**{**vars(chosen), "samples": 16, **chosen.evaluate})) if chosen.evaluate else data[:4]
 )
+sampler = composer.utils.dist.get_sampler(held_out) if common.WORLD > 1 else None
 evaluation = composer.Evaluator(
     label="eval",
-    dataloader=torch.utils.data.DataLoader(held_out, len(held_out), collate_fn=common.collate),
+    dataloader=torch.utils.data.DataLoader(held_out, len(held_out), sampler=sampler, collate_fn=common.collate),
     device_eval_microbatch_size="auto" if chosen.micro == "auto" else None,
 )
 trainer = composer.Trainer(

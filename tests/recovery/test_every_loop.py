@@ -55,3 +55,12 @@ def test_max_length_cuts_and_is_counted(jobs, loop):
     assert all(record.dropped_tokens >= 4 * (200 - 64) for record in run.records(Lossy))
     assert "max_length" in run.rungs
     assert all(weight.isfinite().all() for weight in run.weights("final").values())
+
+
+@pytest.mark.two_ranks
+@pytest.mark.parametrize("options", [{"on": "deepspeed", "zero": {"stage": 2}}, {"on": "fsdp"}, {"on": "fsdp1"}])
+def test_a_wrapper_is_ready_for_backward_when_the_script_makes_its_loss_from_chunks(jobs, options):
+    job = {**JOB, **TWO, **options, "own_loss": True}
+    run = jobs.planned("loop_job", Remedies(budget=NO_ROOM), Policy(ladder=("chunked_loss",)), **job)
+    assert (run.status, run.rungs) == (0, {"chunked_loss"}), run.output[-6000:]
+    assert run.drift(jobs.roomy("loop_job", **job)) < 1e-3

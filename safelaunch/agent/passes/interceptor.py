@@ -156,7 +156,7 @@ class Interceptor:
     def _in_parts(self, run: Callable[[Any], Any], batch: Batch, treatment: Treatment, replica: Any = None) -> Any:
         split = Split(self.coach, batch, treatment, has_loss=bool(self._has_loss), replica=replica)
         self._parts = list(map(len, split.parts))
-        if len(split.turns) > 1:
+        if len(split.turns) > 1 or (split.trims and treatment.part_tokens):  # one part may fit only without its padding
             return split.output(run)
         with self.coach.applied(treatment, judged=False, replica=replica), self.coach.alone():
             return run(batch.inputs)

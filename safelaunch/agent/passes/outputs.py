@@ -84,6 +84,10 @@ class Deferred(StandIn):
         like = torch.empty(0, dtype=dtype or self.dtype, device=self.device)
         return Deferred(self.shape, like, lambda: change(self.compute()))
 
+    def change(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        before = self.compute
+        self.compute = functools.cache(lambda: change(before()))
+
     @classmethod
     def lazily(cls, function: Any, args: Any, kwargs: Any) -> Any:
         # Accelerate does this to every output under mixed precision.

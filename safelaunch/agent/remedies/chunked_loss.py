@@ -97,6 +97,12 @@ class Logits(StandIn):
         promise = self.promise
         return Logits(replace(promise, compute=lambda rows: change(promise.compute(rows))))
 
+    def change(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        if self.whole is None:
+            self.promise = self.then(change).promise
+        else:
+            self.whole = change(self.whole)
+
     @classmethod
     def lazily(cls, function: Any, args: Any, kwargs: Any) -> Any:
         if not args or not isinstance(args[0], Logits) or args[0].whole is not None:

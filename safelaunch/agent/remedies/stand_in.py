@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 _DESCRIPTIONS = {"size", "dim", "numel", "is_floating_point", "__len__", "__hash__", "element_size", "is_contiguous"}
 _COPIES = {"detach", "clone"}
-_PROPERTIES = {"shape", "dtype", "device", "ndim", "is_cuda", "layout", "grad_fn", "is_sparse"}
+_PROPERTIES = {"shape", "dtype", "device", "ndim", "is_cuda", "layout", "requires_grad", "is_sparse", "_base"}
+_WRAPPERS = ("torch.distributed.", "deepspeed.")  # their hooks prepare for backward, and may run for each chunk
 
 
 def as_now(function: Callable[..., Any], kind: str, *, with_graph: bool = True) -> Callable[..., Any]:
@@ -29,12 +32,16 @@ def _is_inside_a_function() -> bool:
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def _is_a_wrappers(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_WRAPPERS)
+
+
 class StandIn(torch.Tensor):
     """It has a shape and no values. Whatever needs those gets the real tensor, or else an error.
 
     An `autograd.Function`, such as a fused cross-entropy, ties its graph to the stand-in itself, from where a gradient
-    would reach no weight. So to autograd it is a leaf that refuses any gradient. To Python it needs none, or the
-    wrappers that hook every such output of a model would have it computed.
+    would reach no weight. So to autograd it is a leaf that refuses any gradient. To Python it is part of a graph,
+    since FSDP and DeepSpeed must hook such outputs. Their hooks go on the values, if those are ever computed.
     """
 
     rung: str
@@ -57,6 +64,23 @@ class StandIn(torch.Tensor):
         """One for the result of an operation that keeps the shape and the dtype."""
         raise NotImplementedError
 
+    def change(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """As `then`, but in place."""
+        raise NotImplementedError
+
+    def _hook_later(self, hook: Callable[[torch.Tensor], Any]) -> RemovableHandle:
+        hooks: OrderedDict[int, Any] = OrderedDict()
+        handle = RemovableHandle(hooks)
+        hooks[handle.id] = hook
+
+        def hooked(real: torch.Tensor) -> torch.Tensor:
+            if hooks and real.requires_grad:
+                real.register_hook(hook)
+            return real
+
+        self.change(hooked)
+        return handle
+
     @classmethod
     def lazily(cls, function: Any, args: Any, kwargs: Any) -> Any:
         """The result, if it can be had without the values."""
@@ -77,8 +101,10 @@ class StandIn(torch.Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         asked = function.__self__.__name__ if name == "__get__" else None
-        if asked == "requires_grad":
-            return False
+        if asked == "grad_fn":
+            return args[0].rung if args[0].trains else None  # only its presence is looked at
+        if name == "register_hook" and _is_a_wrappers(args[1]):
+            return args[0]._hook_later(args[1])
         if name in _DESCRIPTIONS or asked in _PROPERTIES:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)

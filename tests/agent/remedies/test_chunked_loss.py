@@ -83,7 +83,24 @@ def test_a_wrapper_that_hooks_or_copies_every_output_has_no_logits_computed():
     with HEAD.register_forward_hook(lambda _, args, output: rows.append(output.numel() // 50)):
         with chunked_loss.applied(HEAD, lambda tokens: 5):
             logits = Copy.apply(HEAD(HIDDEN))
-        assert (logits.requires_grad, rows) == (False, [])
+        assert (logits.requires_grad, rows) == (True, [])
         predicted = logits.argmax(-1)
     assert max(rows) <= 7
     assert torch.equal(predicted, HEAD(HIDDEN).argmax(-1))
+
+
+def test_a_wrappers_hook_runs_for_each_chunk_and_any_other_sees_the_whole_gradient():
+    def wrappers(gradient):
+        return gradient / 4
+
+    wrappers.__module__, seen = "deepspeed.runtime.utils", []
+    (whole,) = torch.autograd.grad(cross_entropy(HEAD(HIDDEN).view(-1, 50), LABELS.view(-1)), HIDDEN)
+    for hook, chunked, share in ((wrappers, True, 4), (seen.append, False, 1)):
+        with chunked_loss.applied(HEAD, lambda tokens: 5) as outcome:
+            logits = HEAD(HIDDEN)
+        assert logits.grad_fn is not None
+        logits.register_hook(hook)
+        (found,) = torch.autograd.grad(cross_entropy(logits.view(-1, 50), LABELS.view(-1)), HIDDEN)
+        torch.testing.assert_close(found, whole / share)
+        assert outcome.chunked == chunked
+    assert [gradient.shape for gradient in seen] == [logits.shape]
