@@ -215,6 +215,7 @@ class Loop:
         self.step = self.first_step = step
         self.total_steps, self._resumed_from = total_steps, resumed_from
         worker.hello()
+        chance.note_origins()
         if self.memory.name == "cuda":
             self._begin_on_cards()
         self._take_backend_offers(unsaved=not step)

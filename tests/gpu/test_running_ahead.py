@@ -107,3 +107,11 @@ def test_a_healthy_step_waits_for_the_card_no_more_often(jobs, script, job):
     run, roomy = jobs.pair(script, **job)
     run.assert_same_as(roomy, starts=1)
     assert waits(run) == waits(roomy)
+
+
+@pytest.mark.variation
+def test_a_killed_rank_with_a_seed_of_its_own_draws_what_it_would_have(jobs):
+    job = {**JOB, "on": "ddp", "own_seed": True, "dropout": 0.1, "lengths": (16, 16)}
+    run, roomy = jobs.pair("loop_job", faults=late("kill"), **job)
+    run.assert_same_as(roomy, starts=2, no_step_twice=False)
+    assert run.records(Training)[-1].step == 3

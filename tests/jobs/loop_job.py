@@ -3,17 +3,19 @@
 import contextlib
 import datetime
 import os
+import random
 from pathlib import Path
 
 import common
 import losses
+import numpy
 import torch
 from torch import nn
 
 chosen = common.options(
     on="plain", model="tiny", own_loss=False, scaler=False, shuffle=False, epochs=1, zero=None, api=False, dropout=0.0,
     evaluate=None, seeded=True, workers=0, frozen=False, lora=False, sigchld=True, waits=True, fsdp=None,
-    loss="torch", autocast=None, timeout=600,
+    loss="torch", autocast=None, timeout=600, own_seed=False,
 )  # fmt: skip
 
 
@@ -93,6 +95,9 @@ def collate(rows):
 
 def loss_of(batch):
     batch = {name: value.to(common.DEVICE, non_blocking=not chosen.waits) for name, value in batch.items()}
+    if chosen.own_seed and not chosen.shuffle:  # as where each rank draws its samples from one corpus
+        shift = int(torch.randint(100, ())) + random.randrange(100) + int(numpy.random.randint(100))
+        batch["input_ids"] = (batch["input_ids"] + shift) % chosen.vocabulary
     if chosen.model == "vision":
         side = batch["input_ids"].shape[1]
         images = torch.randn(len(batch["labels"]), 3, side, side, generator=torch.Generator().manual_seed(side))
@@ -179,6 +184,8 @@ if chosen.api:
 if getattr(chosen, "cap_at", None) != "load":
     common.cap(chosen.room)
 
+for seed in (torch.manual_seed, random.seed, numpy.random.seed) if chosen.own_seed else ():
+    seed(7 + common.RANK)
 step = 0
 if chosen.faults:
     inner = getattr(optimizer, "optimizer", optimizer)

@@ -227,3 +227,23 @@ def test_the_report_has_the_last_step_of_a_loop_that_just_ends(tmp_path):
     (tmp_path / "train.py").write_text(LOOP_IN_A_FUNCTION)
     run = run_command(tmp_path, [*guarded_words(), sys.executable, "train.py"])
     assert (run.status, run.report["attempts"][0]["step"]) == (0, 40)
+
+
+@pytest.mark.two_ranks
+@pytest.mark.cpu
+@pytest.mark.parametrize("more", [{}, pytest.param({"dropout": 0.1, "shuffle": True}, marks=pytest.mark.variation)])
+def test_a_killed_rank_does_not_take_the_seed_of_another(jobs, more):
+    """On a CPU, dropout moves the generator that the next shuffle comes from, and a replay leaves it out."""
+    job = {"on": "ddp", "ranks": 2, "launcher": "torchrun", "layers": 2, "steps": 5, "samples": 16, "epochs": 3}
+    faults = [{"at": "backward", "step": 3, "rank": 1, "do": "kill"}]
+    run, roomy = jobs.pair("loop_job", faults=faults, api=True, own_seed=True, **job, **more)
+    assert (run.status, run.records(Training)[-1].step) == (0, 3), run.said
+    assert run.report["exact"] == (run.drift(roomy) < 1e-3) == (not more), run.said
+
+
+@pytest.mark.variation
+def test_a_loss_made_from_small_logits_is_split(jobs):
+    options = {**LONG, "own_loss": True, "vocabulary": 50, "layers": 8}
+    run, roomy = jobs.pair("loop_job", "ladder=[allocator,micro_batch,chunked_loss]", **options)
+    run.assert_same_as(roomy, starts=1)
+    assert "micro_batch" in run.rungs

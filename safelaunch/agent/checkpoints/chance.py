@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import pickle
 import random
 import sys
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from safelaunch.agent import identity
+
 _INNER = ("base_dataloader", "batch_sampler", "sampler", "generator", "synchronized_generator")
+_SEED = slice(8)  # the bytes of a torch generator's state that hold its seed
+_origins: dict[str, str] = {}  # Python's and numpy's keep no seed, so they are known by their state as the loop began
 
 
 class Draws:
@@ -35,8 +40,18 @@ class Draws:
             yield
 
 
+def note_origins() -> None:
+    state = capture()
+    _origins.update({name: _fingerprint(state[name]) for name in ("python", "numpy") if name in state})
+
+
+def _fingerprint(state: Any) -> str:
+    return hashlib.sha256(pickle.dumps(state)).hexdigest()[:16]
+
+
 def capture(loader: Any = None) -> dict[str, Any]:
-    state = {"python": random.getstate(), "cpu": torch.get_rng_state()}
+    state: dict[str, Any] = {"python": random.getstate(), "cpu": torch.get_rng_state()}
+    state.update(rank=identity.place()[0], origins=_origins)
     if "numpy.random" in sys.modules:
         state["numpy"] = sys.modules["numpy.random"].get_state()
     if torch.cuda.is_initialized():
@@ -47,16 +62,42 @@ def capture(loader: Any = None) -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any], loader: Any = None) -> None:
-    random.setstate(state["python"])
-    torch.set_rng_state(state["cpu"].clone())
-    if "numpy" in state:
+    """A rank that was killed gets another's state. It takes only the generators that the script had seeded alike on
+    both, or the two would draw the same samples from then on. On a card it keeps its seed and takes the position.
+    """
+    is_own = _is_own(state)
+    alike = {name: is_own or state["origins"].get(name) == _origins.get(name) for name in ("python", "numpy")}
+    if alike["python"]:
+        random.setstate(state["python"])
+    if "numpy" in state and alike["numpy"]:
         import numpy
 
         numpy.random.set_state(state["numpy"])
     if "cuda" in state:
-        torch.cuda.set_rng_state(state["cuda"].clone())
-    for generator, saved in zip(_generators(loader), state.get("loader", ())):
-        generator.set_state(saved.clone())
+        on_card = state["cuda"].clone()
+        if not is_own:
+            on_card[_SEED] = torch.cuda.get_rng_state()[_SEED]
+        torch.cuda.set_rng_state(on_card)
+    on_host = [(torch.default_generator, state["cpu"]), *zip(_generators(loader), state.get("loader", ()))]
+    for generator, saved in on_host:
+        if is_own or _has_seed_of(generator, saved):
+            generator.set_state(saved.clone())
+
+
+def _is_own(state: dict[str, Any]) -> bool:
+    """One that names no rank is a framework's own, or was saved by version 0.1."""
+    return state.get("rank") in (None, identity.place()[0])
+
+
+def _has_seed_of(generator: torch.Generator, saved: torch.Tensor) -> bool:
+    return generator.get_state()[_SEED].equal(saved[_SEED])
+
+
+def doubts(state: dict[str, Any]) -> tuple[bool, bool]:
+    """Whether torch's host generator stands elsewhere than this rank left it, and whether that place is lost."""
+    if _is_own(state):
+        return not torch.get_rng_state().equal(state["cpu"]), False
+    return False, not _has_seed_of(torch.default_generator, state["cpu"])
 
 
 def loader_state(loader: Any) -> list[str]:

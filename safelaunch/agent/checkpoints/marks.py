@@ -19,6 +19,10 @@ def read(checkpoint: Path) -> tuple[dict[str, Any], bool]:
     return own_or_any(checkpoint / f"loop_{identity.place()[0]}.pt", "loop_*.pt")
 
 
+def are_all_there(checkpoint: Path) -> bool:
+    return len(list(checkpoint.glob("loop_*.pt"))) == identity.place()[1]
+
+
 def own_or_any(own: Path, pattern: str) -> tuple[Any, bool]:
     """What a file holds, and whether it is this rank's. A rank that was killed left none, and takes another's."""
     is_own = own.exists()

@@ -127,7 +127,10 @@ class Interceptor:
             coach.withheld.add("micro_batch")
 
     def _can_chunk_outside(self) -> bool:
-        return "chunked_loss" in self.loop.can - self.coach.unable and "chunked_loss" in self.worker.policy.ladder
+        """And is it the better way? Small logits cost less whole than the activations that a split would save."""
+        appetite, able = self.loop.scales.appetite, self.loop.can - self.coach.unable
+        is_worth_it = appetite.logits > appetite.boundaries + appetite.block
+        return is_worth_it and "chunked_loss" in able and "chunked_loss" in self.worker.policy.ladder
 
     def _trial(self, inputs: Any) -> Any:
         return call(self.root, inputs)

@@ -92,7 +92,7 @@ class HandLoop(Loop):
         if "half_weights" in worker.settings and "half_weights" in self.can:
             half_weights.apply(worker, self.model)
         self.facts.update(loader_workers=self.scout.loader_workers, batches=self.scout.loader_length)
-        if torch.is_autocast_enabled(self.memory.name):
+        if torch.is_autocast_enabled(self.memory.name) and torch.get_autocast_dtype(self.memory.name).itemsize < 4:
             self.facts["mixed_precision"] = str(torch.get_autocast_dtype(self.memory.name)).removeprefix("torch.")
         name = shelf.next_name(worker)
         receipt = shelf.to_resume(worker, name) if "resume" in self.can else None

@@ -17,11 +17,12 @@ import torch
 
 from safelaunch import api
 from safelaunch.agent.checkpoints import chance, marks, tensors
-from safelaunch.agent.passes import outputs
+from safelaunch.agent.passes import outputs, peers
 from safelaunch.agent.passes.interceptor import as_batch, call
 from safelaunch.agent.patching import nothing, replaced, wrapped
 from safelaunch.core import receipts
 from safelaunch.core.receipts import Receipt
+from safelaunch.core.records import Lossy
 
 if TYPE_CHECKING:
     from safelaunch.agent.frameworks.handwritten.loop import HandLoop
@@ -113,12 +114,22 @@ class Replay:
         marks.restore_rates(loop.optimizers, mark["groups"])
         for scaler in loop.scout.alive(torch.amp.GradScaler):  # this step's update has no gradients to look at
             loop.after_replay.enter_context(replaced(scaler, "update", nothing))
+        self._check_killed_ranks()
         chance.restore(mark["random"])
         # What the script does with this step's loss is still part of the replay; its next batch is not.
         for each, state in zip(api.registered or (), mark["registered"]):
             loop.after_replay.callback(each.load_state_dict, state)
         loop.after_replay.callback(setattr, api, "passing_over", False)
         self.worker.enter(None)
+
+    def _check_killed_ranks(self) -> None:
+        """One with a seed of its own is where the replay has brought it. The others can tell whether that is right."""
+        if marks.are_all_there(Path(self.receipt.path)):
+            return
+        elsewhere, lost = peers.largest(chance.doubts(self.mark["random"]), self.loop.memory.where)
+        if elsewhere and lost:
+            detail = "the random state of a rank that was killed is lost, so it may draw other samples"
+            self.worker.write(Lossy("resume", detail, self.receipt.step))
 
     def abandon(self, why: str) -> NoReturn:
         self.worker.tell(f"{why}, so the run starts again from step 0")
