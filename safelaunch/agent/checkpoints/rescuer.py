@@ -242,9 +242,8 @@ class Rescuer:
     def _save(self, standing: Standing, name: str, order: Order) -> bool:
         """False if the device went on meanwhile."""
         loop = self.loop
-        if "rescue" not in loop.can or not standing.step or self._closed:
-            return True
-        if standing.step == loop.first_step and loop.keeper.shelf.has(standing.step):
+        # Before its first step, a loop holds no more than it began from, and a replay holds untrained weights.
+        if "rescue" not in loop.can or standing.step == loop.first_step or self._closed:
             return True
 
         def has_stood_still() -> bool:

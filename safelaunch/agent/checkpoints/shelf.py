@@ -119,9 +119,6 @@ class Shelf:
             if int(path.name.rpartition("-")[2]) < newest.step:
                 shutil.rmtree(path, ignore_errors=True)
 
-    def has(self, step: int) -> bool:
-        return any(group[0].step == step and receipts.is_whole(group) for group in self.groups())
-
     def gives_way_to(self, error: Exception) -> bool:
         """Whether a save of the job's own that failed with this error is worth another try."""
         return any(word in str(error).lower() for word in _NO_ROOM) and self.give_way()

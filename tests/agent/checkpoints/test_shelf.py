@@ -30,6 +30,10 @@ def save_in_turn(ranks, step, monkeypatch):
         assert stored(shelf) <= shelf.worker.policy.checkpoint_max_bytes
 
 
+def whole(shelf):
+    return [group[0].step for group in shelf.groups() if receipts.is_whole(group)]
+
+
 def stored(shelf):
     return sum(path.stat().st_size for path in shelf.store.rglob("*.pt"))
 
@@ -48,11 +52,11 @@ def test_an_earlier_loops_checkpoint_goes_only_if_the_cap_needs_it(shelves, monk
     save_in_turn(earlier, 9, monkeypatch)
     for step in (1, 2):
         save_in_turn(later, step, monkeypatch)
-    assert (earlier[0].has(9), later[0].has(2)) == (kept, True)
+    assert (whole(earlier[0]), whole(later[0])) == ([9] * kept, [2])
 
 
 def test_one_that_exceeds_the_cap_is_refused_and_the_last_is_kept(shelves, monkeypatch):
     ranks = shelves(2 * SHARD)
     save_in_turn(ranks, 1, monkeypatch)
     assert "exceed the recipe's cap" in ranks[0].lacks_room(ranks[0].path(2, "timed"), 3 * SHARD, reserve=0)
-    assert ranks[0].has(1)
+    assert whole(ranks[0]) == [1]
