@@ -14,8 +14,9 @@ from pathlib import Path
 from safelaunch.core import codec, records
 from safelaunch.core.folder import RunFolder
 from safelaunch.core.journal import writer_name
-from safelaunch.core.memory import Appetite, Footprint, Shape, Treatment
+from safelaunch.core.memory import Appetite, Footprint, Shape
 from safelaunch.core.policy import Policy
+from safelaunch.core.rungs import Treatment
 
 NODES, GPUS, ATTEMPTS = 8, 8, 4
 # The share of an attempt so far that passes between two records, as in agent/growth.py and supervise/sampler.py.

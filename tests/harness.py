@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
-from safelaunch.agent import identity
+from safelaunch.agent.runtime import identity
 from safelaunch.core import codec, journal
 from safelaunch.core.folder import RunFolder
 from safelaunch.core.policy import Policy

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import subprocess
@@ -9,28 +10,31 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from safelaunch.agent import builds, exits, identity, sideline
-from safelaunch.agent.patching import wrap
-from safelaunch.agent.worker import Worker
+from safelaunch.agent.runtime import builds, exits, heartbeat, identity
+from safelaunch.agent.runtime.patching import wrap
+from safelaunch.agent.runtime.worker import Worker
 from safelaunch.core.flags import rewrite
 from safelaunch.core.records import Reaped
+from safelaunch.core.rungs import Capability
 
-# Once the job has imported the first module, the second one's `install(worker, module)` is called.
-ADAPTERS = (
-    ("torch", "frameworks.pytorch"),
-    ("transformers.trainer", "frameworks.trainer"),
-    ("transformers.modeling_utils", "frameworks.pretrained"),
-    ("accelerate.utils.deepspeed", "frameworks.accelerate_config"),
-    ("deepspeed", "frameworks.deepspeed"),
-    ("lightning.pytorch.trainer.trainer", "frameworks.lightning"),
-    ("pytorch_lightning.trainer.trainer", "frameworks.lightning"),
-    ("composer.trainer.trainer", "frameworks.composer"),
-    ("bitsandbytes.optim.optimizer", "remedies.paging"),
-    ("wandb", "frameworks.trackers"),
-    ("mlflow.tracking.client", "frameworks.trackers"),
-    ("torch.utils.tensorboard.writer", "frameworks.trackers"),
-    ("lightning.pytorch.loggers.tensorboard", "frameworks.trackers"),
-    ("pytorch_lightning.loggers.tensorboard", "frameworks.trackers"),
+# Once the job has imported the first module, the second one's `install(worker, module)` is called, unless its scope
+# in `compat` has lost the capability.
+ADAPTERS: tuple[tuple[str, str, str, Capability], ...] = (
+    ("torch", "adapters.limits", "torch", "memory_limit"),
+    ("torch", "adapters.pytorch", "torch", "following"),
+    ("transformers.trainer", "adapters.trainer", "transformers", "following"),
+    ("transformers.modeling_utils", "adapters.pretrained", "pretrained", "load_in_turn"),
+    ("accelerate.utils.deepspeed", "adapters.accelerate_config", "accelerate", "offload_weights"),
+    ("deepspeed", "adapters.deepspeed", "deepspeed", "following"),
+    ("lightning.pytorch.trainer.trainer", "adapters.lightning", "lightning.pytorch", "following"),
+    ("pytorch_lightning.trainer.trainer", "adapters.lightning", "pytorch_lightning", "following"),
+    ("composer.trainer.trainer", "adapters.composer", "composer", "following"),
+    ("bitsandbytes.optim.optimizer", "remedies.paging", "bitsandbytes", "paged_state"),
+    ("wandb", "adapters.trackers", "wandb", "trackers"),
+    ("mlflow.tracking.client", "adapters.trackers", "mlflow", "trackers"),
+    ("torch.utils.tensorboard.writer", "adapters.trackers", "tensorboard", "trackers"),
+    ("lightning.pytorch.loggers.tensorboard", "adapters.trackers", "lightning.pytorch.loggers", "trackers"),
+    ("pytorch_lightning.loggers.tensorboard", "adapters.trackers", "pytorch_lightning.loggers", "trackers"),
 )
 _PARENT_VARIABLE = "SAFELAUNCH_WORKER"
 
@@ -40,26 +44,27 @@ current: Worker | None = None
 def enter(after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
     global current
     worker = Worker()
-    _report_children(worker)
+    if "exit_status" not in worker.lacks("python"):
+        _report_children(worker)
     if identity.is_launcher(worker.script):
         return
     current = worker
     if any(key.startswith("flag_") for key in worker.settings):
         sys.argv[:] = rewrite(sys.argv, worker.policy.flags, worker.settings)
-    worker.on_hello += [lambda: exits.watch(worker), lambda: sideline.start(worker)]
+    worker.on_hello += [lambda: exits.watch(worker), lambda: heartbeat.start(worker)]
     os.register_at_fork(after_in_child=worker.forget_process)
-
-    def adapter(name: str) -> Callable[[Any], None]:
-        def install(module: Any) -> None:
-            with worker.guard(name.rpartition(".")[2]):
-                importlib.import_module(f"safelaunch.agent.{name}").install(worker, module)
-
-        return install
-
     after_import("torch", lambda _: _greet(worker))
-    after_import("torch.utils.file_baton", lambda module: builds.watch(worker, module.FileBaton))
-    for imported, name in ADAPTERS:
-        after_import(imported, adapter(name))
+    after_import("torch.utils.file_baton", lambda module: builds.watch(worker, module))
+    for imported, name, scope, needs in ADAPTERS:
+        after_import(imported, functools.partial(_install, worker, name, scope, needs))
+
+
+def _install(worker: Worker, name: str, scope: str, needs: Capability, module: Any) -> None:
+    with worker.guard(name.rpartition(".")[2]):
+        if needs in worker.lacks(scope):
+            worker.may_find_loops &= needs != "following" or scope == "deepspeed"  # an engine is known by its class
+        elif scope == "torch" or "following" not in worker.lacks("torch"):
+            importlib.import_module(f"safelaunch.agent.{name}").install(worker, module)
 
 
 def _greet(worker: Worker) -> None:

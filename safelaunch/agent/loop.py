@@ -1,7 +1,7 @@
 """The interface between a framework's adapter and the rest of the agent.
 
-An adapter makes a `Loop`, and calls `begin`, then `before_update` before the optimizer writes and `step_ended` when
-the step is complete, and at last `end`. It passes batches to a runner, and fills in `saver` if the loop can be resumed.
+An adapter makes a `Loop` and calls `begin`. It hands each batch to `train` or `evaluate`, and calls `before_update`
+before the optimizer writes, `step_ended` when the step is complete, `between_steps` after that, and at last `end`.
 """
 
 from __future__ import annotations
@@ -15,256 +15,129 @@ from typing import Any
 
 from torch import nn
 
-from safelaunch.agent import device, failures, identity, measure, mistakes, parallel
-from safelaunch.agent.checkpoints import chance, tensors
-from safelaunch.agent.checkpoints.keeper import Keeper
-from safelaunch.agent.checkpoints.past import Draft, Save
-from safelaunch.agent.checkpoints.rescuer import Rescuer
-from safelaunch.agent.growth import Growth
-from safelaunch.agent.passes import peers
-from safelaunch.agent.passes.coach import Coach
-from safelaunch.agent.passes.evaluator import Evaluator
-from safelaunch.agent.remedies import heap, offload_weights, single_tensor, tier
-from safelaunch.agent.remedies.offload_state import StateOffload, steps_one_by_one
-from safelaunch.agent.remedies.statistics import Statistics
-from safelaunch.agent.worker import Worker
+from safelaunch.agent import remedies, strategies
+from safelaunch.agent.checkpoint.loop_state import LoopState
+from safelaunch.agent.checkpoint.manager import CheckpointManager
+from safelaunch.agent.checkpoint.past import Draft, Save
+from safelaunch.agent.checkpoint.rescuer import Rescuer
+from safelaunch.agent.monitor import MemoryMonitor
+from safelaunch.agent.remedies import Site, single_tensor
+from safelaunch.agent.runtime import device, failures, identity, measure, mistakes, peers, rng
+from safelaunch.agent.runtime.batch import Batch
+from safelaunch.agent.runtime.status import Capabilities, Status
+from safelaunch.agent.runtime.worker import Worker
+from safelaunch.agent.step.evaluation import EvaluationPass
+from safelaunch.agent.step.executor import Executor
+from safelaunch.agent.step.planner import LossOf
+from safelaunch.agent.step.training import Accumulation, TrainingPass
+from safelaunch.core.control import Order
 from safelaunch.core.memory import Footprint
-from safelaunch.core.policy import RUNGS
 from safelaunch.core.receipts import Receipt
-from safelaunch.core.records import Lossy, Trained, Training
+from safelaunch.core.records import Decision, Failure, Lossy, Trained, Training
+from safelaunch.core.rungs import ON_BATCHES, ON_CHECKPOINTS, RUNGS, SETTINGS, Capability
 
-_OFFLOADS = ("offload_idle", "offload_optimizer", "offload_weights")
+_SWITCHED_OFF = "the recipe switches it off"
 
 
 class Loop:
-    framework = "pytorch"
+    """A loop is one model being trained by its optimizers. It puts the parts of the agent together."""
+
+    framework = scope = "pytorch"  # the second is that of its foreign names in `compat`
 
     def __init__(self, worker: Worker, model: nn.Module, optimizers: list[Any], output: Path | None = None) -> None:
         """`model` is the outermost wrapper, and `output` the folder that the job saves to."""
-        self.worker = worker
-        self.backend = parallel.backend_of(worker, model, optimizers)
-        self.model, self.optimizers = self.backend.model, self.backend.optimizers
-        self.parameters = self.backend.parameters
-        self.memories = list(map(device.of, self.backend.cards()))
-        self.memory = self.memories[0]
-        self.scales = measure.Scales(self.model, self.memories)
-        self.statistics = Statistics(self.model)
-        self.compiled = any(hasattr(m, "_orig_mod") or m._compiled_call_impl for m in model.modules())
-        self.lockstep = self.backend.lockstep or worker.remedies.lockstep
-        self.reducer = None if self.lockstep else self.backend.reducer()
-        self.step = self.first_step = self.treated = 0
-        self.total_steps: int | None = None
-        self.longest_step = 0.0
-        self.facts: dict[str, Any] = dict(self.backend.facts)
-        self.store = self._store(output)
-        self.keeper, self.rescuer, self.growth = Keeper(self), Rescuer(self), Growth(self)
-        self.may_run_ahead = self.backend.may_run_ahead  # of the device, since `draft` is cheap and complete
-        self.coach: Coach | None = None  # set where the script's own code runs between forward and backward
-        self.evaluator: Evaluator | None = None
-        self.masked: frozenset[Any] = frozenset()  # frozen only while a redo leaves them out
-        self.can: set[str] = set()
-        self.cannot: dict[str, str] = {}
-        self._offloads: list[StateOffload] = []
+        strategy, lost = strategies.of(worker, model, optimizers)
+        self.worker, self.strategy, self.can = worker, strategy, Capabilities({**lost, **worker.lacks(self.scope)})
+        self.opaque = self.can.reasons.get("redo")  # why its batches cannot be taken in hand
+        self.status = Status(self.can, _store(worker, output), *identity.place(), facts=dict(strategy.facts))
+        self.status.may_run_ahead = strategy.may_run_ahead
+        meter = measure.ActivationMeter(strategy.model, strategy.memories)
+        self.site = Site(worker, self.status, strategy, meter, meter.blocks, meter.head)
+        self.training, self.evaluation = (Executor(replace(self.site, evaluating=e), self) for e in (False, True))
+        self.monitor = MemoryMonitor(self.site, self.carry_out)
+        self.state = LoopState()  # as the last step ended
+        self.epoch: dict[str, Any] = {}  # how the one that is under way began
+        self._accumulation = Accumulation()
         self._for_this_update = contextlib.ExitStack()
-        self._resumed_from: str | None = None
+        self._offer_all()
+
+    def _offer_all(self) -> None:
+        strategy, policy = self.strategy, self.worker.policy
+        for name in dict.fromkeys((*RUNGS, *SETTINGS)):
+            if (remedy := remedies.find(name)) and not (strategy.sharded and _spills(name)):
+                self.can.offer(name, unless=remedy.obstacle(self.site) if hasattr(remedy, "obstacle") else None)
+        in_step = strategy.lockstep and f"under {strategy.name} the ranks wait for each other inside the step"
+        self.can.offer("redo", unless=in_step or (None if policy.redo else _SWITCHED_OFF))
+        self.can.offer("resume")
+        self.can.offer("rescue", unless=None if policy.rescue else _SWITCHED_OFF)
+        self.can.offer("timed", unless=None if policy.timed_share else _SWITCHED_OFF)
+        self._take_offers(unsaved=True)
+
+    def _take_offers(self, *, unsaved: bool) -> None:
+        for name, reason in self.strategy.offers(unsaved=unsaved).items():
+            self.can.offer(name, unless=reason)
+
+    def withdraw_batches(self, reason: str | None) -> None:
+        self.opaque = self.opaque or reason
+        self.can.offer(*ON_BATCHES * bool(reason), unless=reason)
+
+    def withdraw_checkpoints(self, reason: str | None) -> None:
+        self.can.offer(*ON_CHECKPOINTS * bool(reason), unless=reason)
+
+    # The course of the loop.
+
+    def begin(self, name: str, step: int, total_steps: int | None, resumed_from: str | None = None) -> None:
+        worker, status, strategy = self.worker, self.status, self.strategy
+        status.step, status.first_step, status.total_steps, self._resumed_from = step, step, total_steps, resumed_from
+        worker.hello()
+        rng.note_origins()
+        if strategy.memory.name == "cuda":
+            for memory in strategy.memories:
+                device.limit_card(memory.where.index, worker.policy)
+            if status.world > 1 and "rescue" in self.can:
+                peers.watch_for_aborts()
+        self._take_offers(unsaved=not step)
+        self.take_settings()
+        strategy.buffers.note_step()
+        self.checkpoints = CheckpointManager(worker, status, name, self, strategy)
+        self.rescuer = Rescuer(self.checkpoints)
+        worker.loop = self
+        self._announce()
+        with worker.guard("checking"):
+            if not status.rank:
+                foreign = max(memory.foreign() for memory in strategy.memories)
+                mistakes.look_for(worker, strategy.model, status.facts, sharded=strategy.sharded, foreign=foreign)
+        worker.enter("data")
         self._stepped_at = time.monotonic()
-        self._take_stock()
 
-    def saver(self, save_tensors: Save) -> Save:
-        """Adds the framework's own state, as it is now, to the weights and the optimizer."""
-        raise NotImplementedError
+    def _announce(self) -> None:
+        worker, status, memory = self.worker, self.status, self.strategy.memory
+        left_out = {name: "not in the recipe" for name in RUNGS if name not in worker.policy.ladder}
+        can = tuple(sorted(self.can - left_out.keys()))
+        cannot = {str(name): reason for name, reason in {**self.can.reasons, **left_out}.items()}
+        place = self.framework, self.strategy.name, memory.name, status.first_step, status.total_steps
+        record = Training(*place, self._resumed_from, can, cannot, worker.in_force, status.facts)
+        sources = () if status.rank else identity.sources(worker.arguments)
+        worker.write(replace(record, rank=status.rank, world=status.world, gpu=memory.uuid, sources=sources))
 
-    def position(self) -> dict[str, Any]:
-        return {"frozen": self.frozen()}
+    def train(self, batch: Batch, inputs: Any, run: LossOf, trial: LossOf | None = None) -> Any:
+        """`run` takes inputs through forward and backward, and returns the loss. `trial` may stand in for it."""
+        return TrainingPass(self.training, batch, inputs, run, trial).train(self._accumulation)
 
-    def draft(self, *, interrupted: bool) -> Draft:
-        """Of the last step that the host has finished. `interrupted`: a forward of the next may have run."""
-        save = self.backend.saver(self.statistics.as_at_step if interrupted else lambda buffer: buffer)
-        return Draft(self.step, self.saver(save), self.position())
-
-    def notes(self, position: dict[str, Any]) -> dict[str, Any]:
-        """What a resume needs beyond the checkpoint's files."""
-        return {"untrained": tensors.untrained_digest(self.parameters, self.backend), **position}
-
-    def frozen(self) -> list[int]:
-        """A script may freeze other layers from step to step, and no framework's checkpoint says which."""
-        return [i for i, p in enumerate(self.parameters) if not (p.requires_grad or p in self.masked)]
-
-    def offer_passes(self, unless: str | None) -> None:
-        for name in parallel.PASS_RUNGS if unless else ():
-            self.offer(name, unless)
-
-    def take_notes(self, receipt: Receipt) -> None:
-        """Of a checkpoint that has been loaded."""
-        self.freeze(receipt.notes["frozen"])
-        if receipt.notes["untrained"] != tensors.untrained_digest(self.parameters, self.backend):
-            detail = "the frozen weights that the script made differ from last time"
-            self.worker.write(Lossy("resume", detail, receipt.step))
-
-    def check_order(self, first_batch: Any, digest: str | None) -> None:
-        """Of the epoch that is being resumed, against that of the batch that it had begun with."""
-        if digest not in (None, chance.digest(first_batch)):
-            detail = "the data loader gives other batches than before the restart; is a shuffle not seeded?"
-            self.worker.write(Lossy("resume", detail, self.step))
-
-    def check_agreement(self, step: int) -> None:
-        if self.worker.attempt > 1 and len(set(map(abs, peers.largest([step, -step], self.memory.where)))) > 1:
-            raise RuntimeError("safelaunch: the ranks do not see the same checkpoints; their folder must be shared")
-
-    def freeze(self, indices: list[int]) -> None:
-        frozen = set(indices)
-        for index, parameter in enumerate(self.parameters):
-            if parameter.requires_grad == (index in frozen):
-                parameter.requires_grad_(index not in frozen)
+    def evaluate(self, batch: Batch, inputs: Any, run: Callable[[Any], tuple[Any, ...]]) -> tuple[Any, ...]:
+        return self.evaluation.run(EvaluationPass(self.evaluation, batch, inputs, run))
 
     def run_backward(self, run: Callable[[], None], roots: Any, *, simple: bool) -> None:
         """Every call of backward in the loop comes through here."""
         run()
 
-    def recover(self) -> None:
-        """The loop is ending with an error. An adapter that is to blame for it may ask for a restart instead."""
-
-    def part(self, *, last: bool, probe: bool = False) -> contextlib.AbstractContextManager[None]:
-        """Around the forward and backward of one part of a batch."""
-        return self.backend.part(last=last, probe=probe)
-
-    def offer(self, name: str, unless: str | None = None) -> None:
-        (self.can.discard if unless else self.can.add)(name)
-        self.cannot.pop(name, None)
-        self.cannot.update({name: unless} if unless else {})
-
-    def _take_stock(self) -> None:
-        policy, lockstep = self.worker.policy, self.lockstep
-        for name in ("micro_batch", "offload", "max_length"):
-            self.offer(name)
-        self.offer("allocator", heap.why_not_expandable() if self.memory.name == "cuda" else None)
-        if self.memory.name == "cuda" and single_tensor.groups(self.optimizers):
-            self.offer("single_tensor")
-        self.offer("checkpointing", None if self.scales.blocks else "the model has no repeated blocks")
-        self.offer("chunked_loss", None if self.scales.head else "the model has no head over a vocabulary")
-        in_step = f"under {self.backend.name} the ranks wait for each other inside the step" if lockstep else None
-        self.offer("redo", in_step or (None if policy.redo else "the recipe switches it off"))
-        self.offer_checkpoints(None)
-        if not self.backend.sharded:
-            self.offer("offload_idle")
-            whole = not all(map(steps_one_by_one, self.optimizers))
-            self.offer("offload_optimizer", "the optimizer cannot step one parameter at a time" if whole else None)
-            plain = any(tier.is_plain(parameter) and parameter.ndim == 2 for parameter in self.parameters)
-            self.offer("offload_weights", None if plain else "the weights are quantised")
-        for name in self.worker.able & {"half_weights"}:
-            self.offer(name)
-        self._take_backend_offers(unsaved=True)
-
-    def _take_backend_offers(self, *, unsaved: bool) -> None:
-        for name, reason in self.backend.offers(unsaved=unsaved).items():
-            self.offer(name, reason)
-
-    def offer_checkpoints(self, unless: str | None) -> None:
-        policy = self.worker.policy
-        self.offer("resume", unless)
-        self.offer("rescue", unless or (None if policy.rescue else "the recipe switches it off"))
-        self.offer("timed", unless or (None if policy.timed_share else "the recipe switches it off"))
-
-    def _store(self, output: Path | None) -> Path:
-        chosen = self.worker.policy.checkpoint_dir
-        beside = (output or Path("checkpoints")).resolve()
-        parent = Path(chosen).resolve() if chosen else beside.with_name(f"{beside.name or 'output'}.safelaunch")
-        return parent / self.worker.folder.root.name
-
-    def footprint(self, card: str | None = None) -> Footprint:
-        """Of the card with this index, or else of the one with the least room."""
-        named = [memory for memory in self.memories if str(memory.where.index) == card]
-        return min(map(self.footprint_on, named or self.memories), key=lambda held: held.room)
-
-    def footprint_on(self, memory: device.Host) -> Footprint:
-        held = self.backend.adjusted(measure.footprint(self.worker, memory, self.parameters, self.optimizers))
-        held = replace(held, appetite=self.scales.appetite_on(memory), world=identity.place()[1])
-        temporaries = single_tensor.temporaries(self.optimizers, memory.where) if self._update_failed() else 0
-        return replace(held, grown=self.growth.unexplained(memory, held), temporaries=temporaries)
-
-    def _update_failed(self) -> bool:
-        return self.rescuer.is_updating and self.worker.phase == "optimizer"
-
-    def take_settings(self) -> None:
-        """Those that a running process can take up."""
-        worker = self.worker
-        new = {key for key in worker.settings if key not in worker.in_force and key in self.can}
-        new &= {"allocator", "single_tensor", *(() if self.backend.sharded else _OFFLOADS)}
-        if "allocator" in new and worker.settings["allocator"] == "device":
-            heap.expand_segments()
-        if new & {"offload_idle", "offload_optimizer"}:
-            self._offloads = self._offloads or list(map(self.offload_for, self.optimizers))
-            for offload in self._offloads:
-                offload.everything = "offload_optimizer" in worker.settings
-                offload.sweep()
-            if self.memory.name == "cpu" and "allocator" in worker.policy.ladder:
-                heap.keep_returning_memory()  # state that comes and goes would leave the heap in pieces
-        if "offload_weights" in new:
-            offload_weights.apply(worker, self.model)
-        worker.in_force.update({key: worker.settings[key] for key in new})
-        if new - {"single_tensor"}:
-            self.memory.release()
-        if new and worker.loop is self:
-            self.announce()
-
-    def offload_for(self, optimizer: Any) -> StateOffload:
-        return StateOffload(self.worker, optimizer).evict_and_fetch()
-
-    def begin(self, name: str, step: int, total_steps: int | None, resumed_from: str | None = None) -> None:
-        worker = self.worker
-        self.step = self.first_step = step
-        self.total_steps, self._resumed_from = total_steps, resumed_from
-        worker.hello()
-        chance.note_origins()
-        if self.memory.name == "cuda":
-            self._begin_on_cards()
-        self._take_backend_offers(unsaved=not step)
-        self.take_settings()
-        self.statistics.note_step()
-        self.keeper.begin(name)
-        self.rescuer.begin()
-        worker.loop = self
-        self.announce()
-        with worker.guard("checking"):
-            mistakes.look_for(self)
-        worker.enter("data")
-        self._stepped_at = time.monotonic()
-
-    def _begin_on_cards(self) -> None:
-        for memory in self.memories:
-            device.limit_card(memory.where.index, self.worker.policy)
-        if identity.place()[1] > 1:
-            peers.watch_for_aborts()
-
-    def announce(self) -> None:
-        worker, (rank, world) = self.worker, identity.place()
-        left_out = dict.fromkeys(set(RUNGS) - set(worker.policy.ladder), "not in the recipe")
-        worker.write(
-            Training(
-                self.framework,
-                self.backend.name,
-                self.memory.name,
-                step=self.first_step,
-                total_steps=self.total_steps,
-                resumed_from=self._resumed_from,
-                can=tuple(sorted(self.can - left_out.keys())),
-                cannot={**self.cannot, **left_out},
-                settings=worker.in_force,
-                facts=self.facts,
-                rank=rank,
-                world=world,
-                gpu=self.memory.uuid,
-                sources=identity.sources(worker.arguments) if rank == 0 else (),
-            )
-        )
-
     def before_update(self) -> None:
         """The optimizer is about to write."""
-        if not self.rescuer.is_updating:
-            self.growth.make_room_for_update()
+        if not self.status.is_updating:
+            self.monitor.make_room_for_update()
             self.rescuer.updating()
             if "single_tensor" in self.worker.in_force:
-                self._for_this_update.enter_context(single_tensor.applied(self.optimizers))
+                self._for_this_update.enter_context(single_tensor.updating(self.strategy.optimizers))
             self.worker.enter("optimizer")
 
     def update_ended(self, step: int) -> None:
@@ -272,31 +145,148 @@ class Loop:
         self.rescuer.updated(step)
 
     def step_ended(self, step: int) -> None:
-        now = time.monotonic()
-        self.longest_step, self._stepped_at = max(self.longest_step, now - self._stepped_at), now
-        self.statistics.note_step()
+        now, status, self._accumulation = time.monotonic(), self.status, Accumulation()
+        status.longest_step, self._stepped_at = max(status.longest_step, now - self._stepped_at), now
+        self.strategy.buffers.note_step()
         self.update_ended(step)
         self.worker.enter("data")
-        if step == 1 and self.backend.sharded:
-            self._take_backend_offers(unsaved=False)
-        if step >= self.growth.next_look:
+        if step == 1 and self.strategy.sharded:
+            self._take_offers(unsaved=False)
+        if step >= self.monitor.next_look:
             with self.worker.guard("forecast"):
-                self.growth.look()
+                self.monitor.look(self.rescuer.lag.sure_step(step))
+
+    def between_steps(self) -> None:
+        """The framework has logged, evaluated and saved."""
+        self.rescuer.hold_back()
+        self.checkpoints.between_steps()
 
     def end(self) -> None:
         with self.worker.guard("ending"):
-            self.growth.report_progress()
-            self.keeper.end()
+            self.monitor.report_progress(self.rescuer.lag.sure_step(self.status.step))
+            self.checkpoints.end()
             self.worker.last = replace(self.footprint(), pending=0), tuple(sorted(self.can))
-        self.backend.end()
-        self.worker.write(Trained(self.step))
+        self.strategy.end()
+        self.worker.write(Trained(self.status.step))
         self.leave()
         self.worker.enter("save")
 
     def leave(self) -> None:
         self.rescuer.close()
         self.worker.loop = None
-        self.worker.in_force = {k: v for k, v in self.worker.in_force.items() if k not in (*_OFFLOADS, "single_tensor")}
+        for setting in SETTINGS.values():
+            if setting.in_place:  # they belong to this model and its optimizers
+                self.worker.in_force.pop(setting.key, None)
+
+    # Decisions and failures.
+
+    def footprint(self, card: str | None = None) -> Footprint:
+        return self.monitor.footprint(card)
+
+    def carry_out(self, decision: Decision, error: Exception | None = None) -> None:
+        """Every decision that is taken in a running loop. With `error`, this rank cannot go on until a relaunch."""
+        if decision.action == "redo":
+            self.worker.remedies = decision.remedies
+            self.take_settings()
+            self.worker.write(decision)
+        elif error is None:
+            self.rescuer.restart("growth")
+        elif self.worker.loop is self:
+            self.worker.remedies = decision.remedies
+            self.worker.write(decision)
+            self.rescuer.restart_and_wait(error)
+
+    def take_settings(self) -> None:
+        """Those that a running process can take up."""
+        worker = self.worker
+        keys = [key for key in self.can if key in worker.settings and key not in worker.in_force]
+        keys = [
+            key for key in keys if hasattr(remedies.find(key), "take") and not (self.strategy.sharded and _spills(key))
+        ]
+        for key in sorted(keys):
+            remedies.find(key).take(self.site)
+            worker.in_force[key] = worker.settings[key]
+        if set(keys) - {"single_tensor"}:
+            self.strategy.memory.release()
+        if keys and worker.loop is self:
+            self._announce()
+
+    def hear(self, orders: dict[str, Order]) -> int:
+        self.checkpoints.hear(orders)
+        self.rescuer.hear(orders)
+        return self.rescuer.step
+
+    def recover(self) -> None:
+        """The loop is ending with an error. An adapter that is to blame for it may ask for a restart instead."""
+
+    def in_hand(self, failure: Failure) -> Failure:
+        """Where the script's own code runs between forward and backward, its failure belongs to that batch."""
+        return self.training.planner.in_hand(failure) if "split_reruns" in self.can else failure
+
+    def rescue(self, failure: Failure | None) -> None:
+        self.rescuer.after_failure(failure)
+
+    # Saving and resuming.
+
+    def note_state(self, random: Any, **counters: Any) -> None:
+        groups = [[{**group, "params": None} for group in each.param_groups] for each in self.strategy.optimizers]
+        self.state = LoopState(counters, random, self.epoch, groups)
+
+    def saver(self, save_tensors: Save) -> Save:
+        """Adds the loop's state, as it is now, to the weights and the optimizer."""
+        state = self.state
+
+        def save(path: Path, shared: bool) -> None:
+            if not state.counters:
+                raise RuntimeError("no step has ended since the job's own checkpoint")
+            state.write(path)
+            save_tensors(path, shared)
+
+        return save
+
+    def draft(self, *, interrupted: bool) -> Draft:
+        save = self.strategy.saver(self.strategy.buffers.as_at_step if interrupted else lambda buffer: buffer)
+        return Draft(self.status.step, self.saver(save), self.notes())
+
+    def notes(self, **position: Any) -> Callable[[], dict[str, Any]]:
+        """A script may freeze other layers from step to step, and no framework's checkpoint says which."""
+        frozen = [i for i, p in enumerate(self.strategy.parameters) if not (p.requires_grad or p in self.status.masked)]
+        return lambda: {"untrained": self.strategy.untrained_digest(), "frozen": frozen, **position}
+
+    def take_notes(self, receipt: Receipt) -> None:
+        """Of a checkpoint that has been loaded."""
+        frozen = set(receipt.notes["frozen"])
+        for index, parameter in enumerate(self.strategy.parameters):
+            if parameter.requires_grad == (index in frozen):
+                parameter.requires_grad_(index not in frozen)
+        if receipt.notes["untrained"] != self.strategy.untrained_digest():
+            detail = "the frozen weights that the script made differ from last time"
+            self.worker.write(Lossy("resume", detail, receipt.step))
+
+    def check_order(self, first_batch: Any) -> None:
+        """Of the epoch that is being resumed, against that of the batch that it had begun with."""
+        if self.epoch["first_batch"] not in (None, rng.digest(first_batch)):
+            detail = "the data loader gives other batches than before the restart; is a shuffle not seeded?"
+            self.worker.write(Lossy("resume", detail, self.status.step))
+
+    def note_first_batch(self, batch: Any) -> None:
+        with self.worker.guard("data"):
+            self.epoch["first_batch"] = rng.digest(batch)
+
+    def check_agreement(self, step: int) -> None:
+        if self.worker.attempt > 1 and len(set(map(abs, peers.largest([step, -step], self.strategy.memory.where)))) > 1:
+            raise RuntimeError("safelaunch: the ranks do not see the same checkpoints; their folder must be shared")
+
+
+def _spills(key: Capability) -> bool:
+    """A sharded model is offloaded by its own library, if at all."""
+    return key in SETTINGS and SETTINGS[key].spills
+
+
+def _store(worker: Worker, output: Path | None) -> Path:
+    chosen, beside = worker.policy.checkpoint_dir, (output or Path("checkpoints")).resolve()
+    parent = Path(chosen).resolve() if chosen else beside.with_name(f"{beside.name or 'output'}.safelaunch")
+    return parent / worker.folder.root.name
 
 
 @contextlib.contextmanager
@@ -310,8 +300,8 @@ def following(worker: Worker) -> Iterator[None]:
             failures.fatal(worker, error)
         raise
     else:
-        if worker.loop and worker.loop is not earlier:
+        if isinstance(worker.loop, Loop) and worker.loop is not earlier:
             worker.loop.end()
     finally:
-        if worker.loop and worker.loop is not earlier:
+        if isinstance(worker.loop, Loop) and worker.loop is not earlier:
             worker.loop.leave()

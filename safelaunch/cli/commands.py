@@ -38,8 +38,8 @@ def run(options: Namespace) -> int:
 
 
 def diagnose(options: Namespace) -> int:
-    from safelaunch import verdict
-    from safelaunch.core.logs import diagnose_log
+    from safelaunch.diagnosis import advice
+    from safelaunch.diagnosis.logs import diagnose_log
 
     if options.operand is None and sys.stdin.isatty():
         raise Refused("diagnose needs a log file, or - to read one from stdin")
@@ -48,7 +48,7 @@ def diagnose(options: Namespace) -> int:
     else:
         with _refusing("read", options.operand), open(options.operand, "rb") as log:
             diagnosis = diagnose_log(log)
-    print(json.dumps(verdict.as_json(diagnosis), indent=2) if options.json else verdict.as_text(diagnosis).rstrip())
+    print(json.dumps(advice.as_json(diagnosis), indent=2) if options.json else advice.as_text(diagnosis).rstrip())
     return 0
 
 

@@ -120,7 +120,17 @@ def _agent(command: Command | None, policy: Policy, environ: Mapping[str, str]) 
     versions = ", ".join(f"{name} {version}" for name, version in found.libraries.items())
     if "torch" in found.libraries:
         yield Check("libraries", "ok", versions)
+        yield from _releases(python, policy, environ) if found.entered else ()
     else:
         yield Check(
             "libraries", "warn", "torch is not installed there; activate the job's environment, or name its Python"
         )
+
+
+def _releases(python: str, policy: Policy, environ: Mapping[str, str]) -> list[Check]:
+    try:
+        lines = interpreter.withdrawn(python, policy, environ)
+    except OSError as error:
+        lines = [f"the libraries could not be imported: {error}"]
+    fine = Check("releases", "ok", "they have every name that the agent relies on")
+    return [Check("releases", "warn", line) for line in lines] or [fine]

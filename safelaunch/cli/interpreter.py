@@ -11,6 +11,7 @@ import subprocess
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from safelaunch.core import codec
 from safelaunch.core.folder import RunFolder
@@ -20,7 +21,7 @@ from safelaunch.core.values import immutable
 from safelaunch.supervise.command import LAUNCHERS, PYTHON, Command, words_of
 from safelaunch.supervise.environment import job_environment
 
-_PROBE_SECONDS = 60  # a first start from a network file system can be slow
+_PROBE_SECONDS = 300  # a first import of the libraries from a network file system can be slow
 _PROBE = """
 import sys
 entered = "safelaunch_shim" in sys.modules
@@ -32,7 +33,21 @@ for name in "torch transformers accelerate deepspeed peft lightning mosaicml".sp
         libraries[name] = version(name)
     except ImportError:
         pass
-print(json.dumps({"entered": entered, "version": platform.python_version(), "libraries": libraries}))
+print(json.dumps({"safelaunch": [entered, platform.python_version(), libraries]}))
+"""
+# Importing torch lets the agent in. Each library that is installed is then imported, as a job that uses it would.
+_SURVEY = """
+import importlib, json, torch
+from safelaunch.agent import compat
+lines = []
+for scope, rows in compat.TABLE.items():
+    module = rows[0].owner.partition(":")[0]
+    try:
+        importlib.import_module(module)
+    except Exception:
+        continue  # a job cannot use what does not import
+    lines += compat.lines(scope)
+print(json.dumps({"safelaunch": list(dict.fromkeys(lines))}))
 """
 
 
@@ -74,13 +89,22 @@ def obstacle(command: Command) -> str | None:
 
 
 def probe(python: str, policy: Policy, environ: Mapping[str, str]) -> Probe:
+    return Probe(*_ask(python, _PROBE, policy, environ))
+
+
+def withdrawn(python: str, policy: Policy, environ: Mapping[str, str]) -> list[str]:
+    """The lines that a job would get about names which the installed libraries lack."""
+    return _ask(python, _SURVEY, policy, environ)
+
+
+def _ask(python: str, code: str, policy: Policy, environ: Mapping[str, str]) -> Any:
     """Starts `python` as a worker would be started. Raises OSError with the reason if it gives no answer."""
     with tempfile.TemporaryDirectory() as scratch:
         folder, plan = RunFolder(Path(scratch)), Plan(1, policy)
         codec.store(folder.plan(plan.attempt), plan)
         try:
             done = subprocess.run(
-                [python, "-c", _PROBE],
+                [python, "-c", code],
                 env=job_environment(environ, folder, plan),
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
@@ -89,6 +113,6 @@ def probe(python: str, policy: Policy, environ: Mapping[str, str]) -> Probe:
         except subprocess.TimeoutExpired:
             raise OSError(f"no answer in {_PROBE_SECONDS} s") from None
     for line in done.stdout.splitlines():
-        if line.startswith(b'{"entered"'):
-            return Probe(**json.loads(line))
+        if line.startswith(b'{"safelaunch"'):
+            return json.loads(line)["safelaunch"]
     raise OSError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"exit status {done.returncode}")

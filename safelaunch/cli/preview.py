@@ -11,6 +11,7 @@ from pathlib import Path
 from safelaunch.cli.interpreter import obstacle
 from safelaunch.core.memory import size_text
 from safelaunch.core.policy import Policy
+from safelaunch.core.rungs import RUNGS
 from safelaunch.core.secrets import mask_command
 from safelaunch.recipe import Recipe
 from safelaunch.recipe.quantities import write_share, write_time
@@ -32,7 +33,7 @@ def preview(
     continued = runs.choose(run_dir, Identity.of(command, place), resume, reasons.append)
     gpus, kept_out = len(Gpus(environ)), obstacle(command)
     run = f"continues {continued.root}" if continued else f"a new one in {base}"
-    rungs = [f"{rung}: {_rung(rung, policy, gpu=bool(gpus), blind=bool(kept_out))}" for rung in policy.ladder]
+    rungs = [f"{rung}: {_rung(rung, policy, gpu=bool(gpus), by_flags=bool(kept_out))}" for rung in policy.ladder]
     agent = f"kept out: {kept_out}" if kept_out else "nothing in the command keeps it out; `safelaunch doctor` tries it"
     return [
         ("Command", shlex.join(mask_command(argv))),
@@ -69,25 +70,17 @@ def _memory(policy: Policy, gpus: int) -> str:
     return f"{text}; each worker is capped at {write_share(share)}" if (share := policy.memory_limit_share) else text
 
 
-def _rung(rung: str, policy: Policy, *, gpu: bool, blind: bool) -> str:
+def _rung(rung: str, policy: Policy, *, gpu: bool, by_flags: bool) -> str:
     if rung == "allocator":
         return "expandable_segments" if gpu else "a fixed mmap threshold for malloc"
-    if blind:
+    if by_flags:
         return (
             "through the script's own flag, if it has one"
             if rung in ("micro_batch", "checkpointing", "max_length")
             else "does not apply without the agent"
         )
-    return {
-        "micro_batch": f"split each batch that does not fit, down to parts of {policy.min_micro_batch}",
-        "checkpointing": "recompute activations",
-        "chunked_loss": "never hold all the logits, if the model is a language model",
-        "shard": "smaller buckets and a higher ZeRO stage, if the job uses DeepSpeed",
-        "offload": f"activations, optimizer state and weights, to {'the host' if gpu else 'disk'}",
-        "half_weights": "lossy; hold the weights in bfloat16",
-        "max_length": f"lossy; cut samples to no fewer than {policy.min_length} tokens,"
-        f" dropping at most {write_share(policy.max_dropped)} of the run's",
-    }[rung]
+    figures = {"below": "the host" if gpu else "disk", "max_dropped": write_share(policy.max_dropped)}
+    return next(each.summary for each in RUNGS.values() if each.name == rung).format(policy=policy, **figures)
 
 
 def _hangs(policy: Policy) -> str:

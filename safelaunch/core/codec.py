@@ -1,4 +1,4 @@
-"""Dataclasses to JSON and back."""
+"""Dataclasses to JSON and back. One that is inside another may have a form of its own: `as_json` and `from_json`."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def load(cls: type[T], path: Path) -> T:
 
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return encode(value)
+        return value.as_json() if hasattr(value, "as_json") else encode(value)
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
@@ -70,5 +70,5 @@ def _reader(annotation: str, names: dict[str, Any]) -> Any:
         item = _reader(annotation[len("dict[str, ") : -1], names)
         return lambda values: {key: item(value) for key, value in values.items()}
     if dataclasses.is_dataclass(names.get(annotation)):
-        return functools.partial(decode, names[annotation])
+        return getattr(names[annotation], "from_json", functools.partial(decode, names[annotation]))
     return lambda value: value

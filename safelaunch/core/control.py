@@ -1,4 +1,4 @@
-"""The control channel: orders that reach the workers of an attempt, and the pulse that each sends back.
+"""The control channel: orders that reach the workers of an attempt, and the heartbeat that each sends back.
 
 Both are small files, so they cross nodes with the run folder and need no port.
 """
@@ -10,6 +10,7 @@ import os
 from pathlib import Path
 
 from safelaunch.core import codec, interruptions
+from safelaunch.core.records import Phase
 from safelaunch.core.values import immutable
 
 STOP = "stop"  # save at the next step that all ranks can reach, and wait there to be ended
@@ -17,7 +18,7 @@ SAVE = "save"  # save the last finished step now, from a side thread: the traini
 STACKS = "stacks"  # record every thread's stack
 ABORT = "abort"  # the attempt is over: die at once. It reaches workers on nodes where no supervisor can kill them
 
-_PULSE_BYTES = 256
+_HEARTBEAT_BYTES = 256
 
 
 @immutable
@@ -56,13 +57,13 @@ class Orders:
 
 
 @immutable
-class Pulse:
+class Heartbeat:
     """A worker's state now. A side thread overwrites it a few times a second."""
 
     beat: int  # rises while the process runs at all
     moves: int  # rises whenever the job gets on: a batch, also in evaluation, or a change of phase
     step: int | None = None  # None outside a training loop
-    phase: str | None = None
+    phase: Phase | None = None
     longest_step: float = 0.0
     parked: bool = False  # it has answered STOP or SAVE, with or without a checkpoint
 
@@ -70,12 +71,12 @@ class Pulse:
         with interruptions.suppress(OSError):
             file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
             try:
-                os.write(file, json.dumps(vars(self)).ljust(_PULSE_BYTES).encode())
+                os.write(file, json.dumps(vars(self)).ljust(_HEARTBEAT_BYTES).encode())
             finally:
                 os.close(file)
 
     @classmethod
-    def read(cls, path: Path) -> Pulse | None:
+    def read(cls, path: Path) -> Heartbeat | None:
         try:
             return codec.load(cls, path)
         except (OSError, ValueError, TypeError):

@@ -7,20 +7,14 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 
-from safelaunch.core.memory import Budget, Shape, Treatment
-from safelaunch.core.policy import RUNGS, Policy
+from safelaunch.core.memory import Budget, Shape
+from safelaunch.core.policy import Policy
+from safelaunch.core.rungs import RUNGS, SWITCHES, Switch, Treatment
 
 # Without the mmap threshold, a checkpointed 24-layer model peaked at 924 MB in glibc's heap, and at 639 MB with it.
 HEAP_WASTE = 1.4
 
 RARE = 0.5  # a share of the batches
-
-_SWITCHES = {"allocator": 1.15, "checkpointing": 1.33, "chunked_loss": 1.1, "offload": 2.0}  # rough slow-downs
-
-
-def chunk_tokens(tokens: int) -> int:
-    """How many tokens' logits a chunked loss holds at once."""
-    return min(max(tokens // 16, 16), 1024)
 
 
 def part_tokens(shape: Shape, treatment: Treatment, policy: Policy) -> int:
@@ -34,21 +28,21 @@ def part_tokens(shape: Shape, treatment: Treatment, policy: Policy) -> int:
 
 def demand(shape: Shape, treatment: Treatment, budget: Budget, policy: Policy) -> float:
     """Predicted bytes between the start of forward and the end of backward."""
-    appetite = budget.appetite
-    tokens = part_tokens(shape, treatment, policy)
-    kept = min(appetite.boundaries, appetite.activations) if treatment.checkpointing else appetite.activations
-    working = appetite.block * (1.5 if treatment.checkpointing else 1.2 if treatment.offload else 0.5)
-    logits = min(tokens, chunk_tokens(tokens)) if treatment.chunked_loss else tokens
-    total = tokens * (kept * (0.1 if treatment.offload else 1.0) + working) + logits * appetite.logits
-    return total * (HEAP_WASTE if budget.device == "cpu" and not treatment.allocator else 1.0)
+    appetite, tokens = budget.appetite, part_tokens(shape, treatment, policy)
+    switches = [switch for name, switch in SWITCHES.items() if name in treatment.switches]
+    for switch in switches:
+        appetite = switch.lightens(appetite, tokens)
+    working = appetite.block * max((switch.working for switch in switches), default=Switch.working)
+    total = tokens * (appetite.activations + working + appetite.logits)
+    return total * (HEAP_WASTE if budget.device == "cpu" and "allocator" not in treatment.switches else 1.0)
 
 
 def slowdown(shape: Shape, treatment: Treatment, able: Collection[str]) -> float:
-    factor = math.prod(_SWITCHES.get(rung, 1.0) for rung in treatment.rungs)
+    factor = math.prod(switch.slowdown for name, switch in SWITCHES.items() if name in treatment.switches)
     if treatment.part_tokens:
         factor *= 1 + 0.02 * math.log2(min(shape.rows, max(2, shape.tokens / treatment.part_tokens)))
         if "split_reruns" in able:  # where the script calls backward, each part's forward runs twice
-            factor *= _SWITCHES["checkpointing"]
+            factor *= SWITCHES["checkpointing"].slowdown
     return factor
 
 
@@ -75,13 +69,13 @@ def choose(shape: Shape, budget: Budget, policy: Policy, able: Collection[str], 
 
 
 def _best(shape: Shape, budget: Budget, policy: Policy, able: Collection[str], *, split: bool) -> Treatment:
-    switches = [rung for rung in _SWITCHES if rung in able and rung in policy.ladder]
+    switches = [rung for rung in SWITCHES if rung in able and rung in policy.ladder]
     if budget.device != "cpu" and "allocator" in switches:
         switches.remove("allocator")  # on a GPU it costs nothing, so it is set for the whole process
     options = []
     for count in range(len(switches) + 1):
         for chosen in itertools.combinations(switches, count):
-            whole = Treatment(**dict.fromkeys(chosen, True))
+            whole = Treatment(switches=frozenset(chosen))
             options.append(whole)
             if split and "micro_batch" in policy.ladder and shape.rows > policy.min_micro_batch:
                 options.append(_split(shape, whole, budget, policy))
@@ -91,13 +85,14 @@ def _best(shape: Shape, budget: Budget, policy: Policy, able: Collection[str], *
 
     def preference(option: Treatment) -> tuple[int, float]:
         # The standard order asks for the cheapest; any other is the user's own ranking.
-        reordered = list(policy.ladder) != sorted(policy.ladder, key=RUNGS.index)
+        reordered = list(policy.ladder) != [name for name in RUNGS if name in policy.ladder]
         return (max(map(policy.ladder.index, option.rungs), default=0) if reordered else 0, speed(option))
 
     if "allocator" in switches:
-        # Chunks leave holes that the next chunk cannot use. And for a rare batch, a second failure costs more.
-        careful = [o for o in options if o.rungs and (o.chunked_loss or o.offload or budget.share < RARE)]
-        options = [option for option in options if option.allocator or option not in careful]
+        # For a rare batch, a second failure costs more than the allocator does.
+        splintering = {name for name, switch in SWITCHES.items() if switch.splinters}
+        careful = [o for o in options if o.rungs and (o.switches & splintering or budget.share < RARE)]
+        options = [option for option in options if "allocator" in option.switches or option not in careful]
     if policy.max_slowdown:
         options = [option for option in options if 1 + (speed(option) - 1) * budget.share <= policy.max_slowdown]
     demands = {option: demand(shape, option, budget, policy) for option in options}
@@ -113,12 +108,6 @@ def _split(shape: Shape, treatment: Treatment, budget: Budget, policy: Policy) -
 
 def describe(shape: Shape, treatment: Treatment) -> str:
     rows = max(1, (treatment.part_tokens or 0) // shape.length)
-    words = {
-        "allocator": "returning freed memory at once",
-        "micro_batch": f"splitting it into parts of {rows} row{'s' * (rows > 1)} at that length",
-        "checkpointing": "recomputing activations",
-        "chunked_loss": "computing the loss in chunks",
-        "offload": "offloading activations",
-        "max_length": f"cutting samples to {treatment.max_length} tokens (lossy)",
-    }
-    return f"for a batch of {shape.rows} x {shape.length} and the like: " + ", ".join(map(words.get, treatment.rungs))  # type: ignore[arg-type]
+    figures = {"rows": f"{rows} row{'s' * (rows > 1)}", "length": treatment.max_length}
+    words = ", ".join(RUNGS[name].doing.format(**figures) for name in treatment.rungs)
+    return f"for a batch of {shape.rows} x {shape.length} and the like: {words}"

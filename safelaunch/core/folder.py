@@ -61,8 +61,8 @@ class RunFolder:
     def orders(self, attempt: int) -> Path:
         return self.attempt(attempt) / "orders"
 
-    def pulse(self, attempt: int, writer: str) -> Path:
-        return self.attempt(attempt) / "pulses" / writer
+    def heartbeat(self, attempt: int, writer: str) -> Path:
+        return self.attempt(attempt) / "pulses" / writer  # as version 1 of the folder names it
 
     def crash(self, attempt: int, writer: str) -> Path:
         """Where faulthandler writes: empty unless the worker died of a fatal signal other than SIGKILL."""

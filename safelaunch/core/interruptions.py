@@ -13,12 +13,20 @@ from collections.abc import Iterator
 from types import FrameType, TracebackType
 
 
+def chain(error: BaseException | None, *, with_context: bool = False) -> Iterator[BaseException]:
+    """The error and its causes, each once: `raise error from error` makes a ring."""
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__context__ if with_context and error.__cause__ is None else error.__cause__
+
+
 def find(error: BaseException | None) -> BaseException | None:
     """The error itself or one of its causes, if a signal handler raised it."""
-    while error is not None and threading.current_thread() is threading.main_thread():
-        if (trace := error.__traceback__) and trace.tb_next and _passes_a_handler(trace):
-            return error
-        error = error.__cause__
+    for link in chain(error) if threading.current_thread() is threading.main_thread() else ():
+        if (trace := link.__traceback__) and trace.tb_next and _passes_a_handler(trace):
+            return link
     return None
 
 

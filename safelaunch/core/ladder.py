@@ -6,17 +6,19 @@ A worker in the middle of a step and the supervisor between attempts both ask `c
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 from safelaunch.core import cost
-from safelaunch.core.memory import Budget, Footprint, Treatment, size_text
+from safelaunch.core.memory import Budget, Footprint, size_text
 from safelaunch.core.policy import Policy
 from safelaunch.core.records import Decision, Failure, Remedies
-from safelaunch.core.settings import LADDER_SETTINGS, Setting
+from safelaunch.core.rungs import ON_BATCHES, RUNGS, SETTINGS, Setting, Treatment
 
 MARGIN = 0.85  # of the measured room that a pass is planned to fill
 TRIFLE = 0.03  # a setting that saves less than this share of the room waits until nothing else is left
 HOPELESS = 2.0  # a prediction this many times the room counts as a failure; below that, only a real one does
+ROOM_BELOW = 1.2  # times what is offloaded must be free in the tier below
 
 
 def climb(failure: Failure, policy: Policy, *, in_place: bool, repeats: int = 0, certain: bool = True) -> Decision:
@@ -39,6 +41,12 @@ def climb(failure: Failure, policy: Policy, *, in_place: bool, repeats: int = 0,
     if in_place:
         return climber.decision("nothing more can be done in this process", fresh=True)
     return replace(climber.decision(climber.needs()), action="give_up", rungs=())
+
+
+def is_allowed(setting: Setting, policy: Policy, remedies: Remedies, can: Collection[str]) -> bool:
+    """Whether it may still be taken."""
+    is_left = setting.key in can and setting.key not in (*remedies.settings, *remedies.barred)
+    return is_left and setting.rung in policy.ladder and setting.slowdown <= (policy.max_slowdown or math.inf)
 
 
 class _Climber:
@@ -66,7 +74,7 @@ class _Climber:
         if wanted and self.allocator_is_left():
             text = "expandable_segments" if on_device else "a fixed mmap threshold for malloc"
             value = "device" if on_device else "host"
-            self.taken.append(Setting("allocator", "allocator", value, text, lambda held: 0))
+            self.taken.append(Setting("allocator", text, lambda held: 0, value=value))
 
     def allocator_is_left(self) -> bool:
         return "allocator" in self.able & set(self.policy.ladder) and "allocator" not in self.before.settings
@@ -111,15 +119,12 @@ class _Climber:
 
     def usable(self) -> list[Setting]:
         spare = self.held.spare_below
-        limit = self.policy.max_slowdown or math.inf
         found = []
-        for setting in LADDER_SETTINGS:
-            if setting.key in self.before.settings or setting in self.taken:
-                continue
-            if setting.key not in self.able or setting.rung not in self.policy.ladder or setting.slowdown > limit:
+        for setting in SETTINGS.values():
+            if setting in self.taken or not is_allowed(setting, self.policy, self.before, self.able):
                 continue
             saving = setting.saving(self.held)
-            if setting.spills and spare is not None and 1.2 * saving + self.gain(spilled=True) > spare:
+            if setting.spills and spare is not None and ROOM_BELOW * saving + self.gain(spilled=True) > spare:
                 continue
             if self.failure.footprint is None or saving > 0:
                 found.append(setting)
@@ -187,7 +192,7 @@ class _Climber:
         base = Decision("redo" if self.in_place else "relaunch", summary or "", diagnosis.stage or "", self.before)
         if fresh:
             return replace(base, action="relaunch", step=diagnosis.step)
-        settings = {**self.before.settings, **{setting.key: setting.value for setting in self.taken}}
+        settings = {**self.before.settings, **{str(setting.key): setting.value for setting in self.taken}}
         remedies = replace(self.before, settings=settings, lossy=self.is_lossy)
         words = [setting.text for setting in self.taken]
         rungs = [setting.rung for setting in self.taken]
@@ -232,11 +237,11 @@ class _Climber:
         return ", or ".join(options)
 
     def rungs_that_would_help(self, missing: float) -> list[str]:
-        left_out = [s for s in LADDER_SETTINGS if s.rung not in self.policy.ladder and s.key in self.able]
+        left_out = [s for s in SETTINGS.values() if s.rung not in self.policy.ladder and s.key in self.able]
         rungs = [setting.rung for setting in left_out if setting.saving(self.held) > missing]
         if self.shape:
             now = self.demand(self.treatment())
-            for rung in self.able & {"micro_batch", "checkpointing", "chunked_loss", "offload", "max_length"}:
+            for rung in self.able & RUNGS.keys() & set(ON_BATCHES):
                 wider = replace(self.policy, ladder=(*self.policy.ladder, rung))
                 budget = replace(self.budget(), aim=0, failed=0)
                 lighter = cost.choose(self.shape, budget, wider, self.able, lossy=True)

@@ -1,4 +1,4 @@
-"""How memory is described: what a worker holds, the size of a batch, and how one batch is run."""
+"""How memory is described: what a worker holds, the size of a batch, and the room for one pass."""
 
 from __future__ import annotations
 
@@ -79,30 +79,6 @@ class Footprint:
     def room(self) -> float:
         """What is left for a pass."""
         return math.inf if self.limit is None else self.limit - self.used - self.pending
-
-
-@immutable
-class Treatment:
-    """How one batch is run. The default runs it as the script would."""
-
-    part_tokens: int | None = None  # split into parts of at most so many tokens, or single rows
-    allocator: bool = False
-    checkpointing: bool = False
-    chunked_loss: bool = False
-    offload: bool = False  # saved activations
-    max_length: int | None = None
-
-    @property
-    def rungs(self) -> tuple[str, ...]:
-        on = {
-            "allocator": self.allocator,
-            "micro_batch": self.part_tokens,
-            "checkpointing": self.checkpointing,
-            "chunked_loss": self.chunked_loss,
-            "offload": self.offload,
-            "max_length": self.max_length,
-        }
-        return tuple(rung for rung, value in on.items() if value)
 
 
 @immutable

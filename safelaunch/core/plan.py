@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from safelaunch.core.blind import climb_blind
+from safelaunch.core.flag_fallback import climb_by_flags
 from safelaunch.core.journal import Entry, select
 from safelaunch.core.ladder import climb
 from safelaunch.core.memory import size_text
@@ -22,7 +22,7 @@ from safelaunch.core.records import (
     Remedies,
     Training,
 )
-from safelaunch.core.settings import LADDER_SETTINGS, RUNG_OF
+from safelaunch.core.rungs import RUNG_OF, SETTINGS
 from safelaunch.core.values import immutable
 
 
@@ -75,7 +75,7 @@ class _Case:
             )
         training: Training | None = last(Training, own)
         if training:  # a setting that the workers did not find in force had no effect
-            idle = [s.key for s in LADDER_SETTINGS if s.key in plan.stages.get(stage, Remedies()).settings]
+            idle = [s.key for s in SETTINGS.values() if s.key in plan.stages.get(stage, Remedies()).settings]
             remedies = _without(remedies, [key for key in idle if key not in training.settings])
         return cls(entries, plan, diagnosis, flags, remedies, failure, training, last(Hello, own))
 
@@ -103,7 +103,7 @@ class _Case:
     def host_side(self) -> Decision:
         """The ladder would only push more into the memory that ran out."""
         decision = self.diagnosis.cause == "pinned_memory" and self.no_pinning()
-        offloads = [s.key for s in LADDER_SETTINGS if s.spills and s.key in self.remedies.settings]
+        offloads = [s.key for s in SETTINGS.values() if s.spills and s.key in self.remedies.settings]
         if not decision and offloads and self.diagnosis.kind == "host_oom":
             decision = self.retake(_without(self.remedies, offloads[-1:]), "offload overflowed the host")
         decision = decision or self.load_in_turn() or self.fewer_loader_workers()
@@ -136,7 +136,7 @@ class _Case:
     def ladder(self) -> Decision:
         policy, failure = self.plan.policy, self.failure
         if failure is None or not (self.training or failure.footprint or self.diagnosis.phase in ("load", "init")):
-            return climb_blind(self.diagnosis, self.remedies, policy, self.flags)
+            return climb_by_flags(self.diagnosis, self.remedies, policy, self.flags)
         failure = replace(failure, diagnosis=self.diagnosis, remedies=self.remedies)
         decision = climb(
             failure, policy, in_place=False, repeats=self.repeats(), certain=self.diagnosis.cause != "killed"
@@ -157,7 +157,7 @@ class _Case:
     def undo(self) -> Decision | None:
         """A remedy that brings a new error before the failed step has passed is taken back."""
         if self.failure and self.failure.treatment and self.failure.treatment.rungs:
-            suspects = list(self.failure.treatment.rungs)
+            suspects: list[str] = list(self.failure.treatment.rungs)
         else:
             taken = [e.record for e in select(self.entries, Decision, attempt=self.plan.attempt - 1)]
             if not taken or taken[-1].stage != (self.diagnosis.stage or ""):

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from dataclasses import field
 
+from safelaunch.core.rungs import RUNGS, SIDE_REMEDIES
 from safelaunch.core.values import immutable
-
-RUNGS = ("allocator", "micro_batch", "checkpointing", "chunked_loss", "shard", "offload", "half_weights", "max_length")
-SIDE_REMEDIES = ("eval_batch", "loader_workers", "no_pinning", "load_in_turn", "resume_via_host", "wait", "restart")
 
 
 @immutable
@@ -23,7 +21,7 @@ class Flags:
 
 @immutable
 class Policy:
-    ladder: tuple[str, ...] = tuple(rung for rung in RUNGS if rung != "half_weights")
+    ladder: tuple[str, ...] = tuple(name for name, rung in RUNGS.items() if rung.is_default)
     remedies: tuple[str, ...] = SIDE_REMEDIES
     min_micro_batch: int = 1
     lossy_split: bool = True  # as a last resort, split under BatchNorm or an in-batch loss

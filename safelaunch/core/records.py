@@ -7,15 +7,18 @@ finished optimizer steps, so a failure at step 7 happened while the eighth was b
 from __future__ import annotations
 
 from dataclasses import field
-from typing import Any
+from typing import Any, Literal, get_args
 
-from safelaunch.core.memory import Budget, Footprint, Shape, Treatment
+from safelaunch.core.memory import Budget, Footprint, Shape
 from safelaunch.core.policy import Policy
+from safelaunch.core.rungs import Treatment
 from safelaunch.core.values import immutable
 
-MEMORY_KINDS = ("device_oom", "host_oom", "shm")
-KINDS = (*MEMORY_KINDS, "transient", "preempted", "hardware", "hang", "error", "none")
-PHASES = ("load", "init", "data", "forward", "backward", "optimizer", "eval", "save", "resume")
+Kind = Literal["device_oom", "host_oom", "shm", "transient", "preempted", "hardware", "hang", "error", "none"]
+Phase = Literal["load", "init", "data", "forward", "backward", "optimizer", "eval", "save", "resume"]
+MEMORY_KINDS: tuple[Kind, ...] = ("device_oom", "host_oom", "shm")
+KINDS: tuple[Kind, ...] = get_args(Kind)
+PHASES: tuple[Phase, ...] = get_args(Phase)
 
 
 @immutable
@@ -27,8 +30,8 @@ class Diagnosis:
     growth (stopped before the limit), restart (a worker asked for a fresh start) or interrupted (Ctrl-C), or None.
     """
 
-    kind: str
-    phase: str | None = None
+    kind: Kind
+    phase: Phase | None = None
     cause: str | None = None
     requested_bytes: int | None = None
     capacity_bytes: int | None = None
@@ -46,7 +49,7 @@ class Diagnosis:
 class Remedies:
     """What is in force for one stage."""
 
-    settings: dict[str, Any] = field(default_factory=dict)  # for the whole process; core/settings.py lists them
+    settings: dict[str, Any] = field(default_factory=dict)  # for the whole process; `rungs.RUNG_OF` has the keys
     budget: Budget | None = None  # batches that are predicted to exceed it are treated one by one
     eval_budget: Budget | None = None
     barred: tuple[str, ...] = ()  # rungs and settings that had no effect or brought a new error

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from safelaunch.core.control import Pulse
+from safelaunch.core.control import Heartbeat
 from safelaunch.core.journal import Entry
 from safelaunch.core.records import (
     BuildLock,
@@ -13,6 +13,7 @@ from safelaunch.core.records import (
     Exited,
     Failure,
     Hello,
+    Phase,
     Progress,
     Reaped,
     Saved,
@@ -36,8 +37,8 @@ class Worker:
     longest_save: float = 0.0
     locks: set[str] = field(default_factory=set)
 
-    pulse: Pulse | None = None
-    beat_before_loop: int = 0  # a pulse that is hardly newer may not know of the loop yet
+    heartbeat: Heartbeat | None = None
+    beat_before_loop: int = 0  # a heartbeat that is hardly newer may not know of the loop yet
     gone_at: float | None = None
     crash: str = ""
 
@@ -53,23 +54,23 @@ class Worker:
 
     @property
     def in_loop(self) -> bool:
-        if self.pulse and self.pulse.step is not None:
+        if self.heartbeat and self.heartbeat.step is not None:
             return self.alive
-        is_stale = self.pulse is None or self.pulse.beat <= self.beat_before_loop + 1
+        is_stale = self.heartbeat is None or self.heartbeat.beat <= self.beat_before_loop + 1
         return self.alive and self.training is not None and self.trained is None and is_stale
 
     @property
     def step(self) -> int | None:
         failed = self.failure and self.failure.record.diagnosis
-        seen = (self.pulse, self.progress, self.trained, self.training, self.exited, failed)
+        seen = (self.heartbeat, self.progress, self.trained, self.training, self.exited, failed)
         return max((source.step for source in seen if source and source.step is not None), default=None)
 
     @property
-    def phase(self) -> str | None:
-        """As of its last pulse, unless its records show that it has moved on since."""
-        if self.pulse is None or self.pulse.step != (None if self.trained else self.step):
+    def phase(self) -> Phase | None:
+        """As of its last heartbeat, unless its records show that it has moved on since."""
+        if self.heartbeat is None or self.heartbeat.step != (None if self.trained else self.step):
             return None
-        return self.pulse.phase
+        return self.heartbeat.phase
 
     @property
     def open_failure(self) -> Entry[Failure] | None:
@@ -85,7 +86,7 @@ class Worker:
         self.last_heard = entry.time
         if isinstance(record, Training):
             self.training, self.trained = record, None
-            self.beat_before_loop = self.pulse.beat if self.pulse else 0
+            self.beat_before_loop = self.heartbeat.beat if self.heartbeat else 0
         elif isinstance(record, Progress):
             self.progress = record
             self.redone |= bool(self.failure and self.failure.record.diagnosis.step is None)

@@ -7,7 +7,8 @@ from typing import Any
 
 import yaml
 
-from safelaunch.core.policy import RUNGS, Policy
+from safelaunch.core.policy import Policy
+from safelaunch.core.rungs import RUNGS
 from safelaunch.recipe.schema import KEYS, Key
 
 

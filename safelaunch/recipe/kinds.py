@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from safelaunch.core.policy import RUNGS, SIDE_REMEDIES
+from safelaunch.core.rungs import RUNGS, SIDE_REMEDIES
 from safelaunch.core.values import immutable
 from safelaunch.recipe import quantities
 from safelaunch.recipe.errors import unknown
@@ -93,5 +93,5 @@ FACTOR = Kind("a factor", _QUANTITY, quantities.read_factor)
 FOLDER = Kind("a folder", _TEXT, _folder)
 FLAG = Kind("text", _TEXT, _words, verbatim=True)
 COMMAND = Kind("a command", {"type": ["string", "array"], "items": _TEXT}, tuple, list, shlex.split, verbatim=True)
-RUNG_NAMES = _names("rung", RUNGS)
+RUNG_NAMES = _names("rung", tuple(RUNGS))
 REMEDY_NAMES = _names("remedy", SIDE_REMEDIES)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from safelaunch.core.policy import RUNGS
+from safelaunch.core.rungs import RUNGS
 from safelaunch.core.values import immutable
 from safelaunch.recipe import document
 from safelaunch.recipe.document import Node
@@ -166,7 +166,7 @@ def _ladder(ladder: Node, given_at: str | None) -> Iterator[Assignment]:
         order.append(rung)
         if options and options.value:
             yield from _flatten(f"ladder.{rung}", options, given_at)
-    yield Assignment(ORDER, order, ladder.origin)
+    yield Assignment(ORDER, list[str](order), ladder.origin)
 
 
 def _items(key: str, node: Node) -> list[Node]:

@@ -7,19 +7,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from safelaunch import verdict
 from safelaunch.core import records
+from safelaunch.core.allocator import allocator_environment
 from safelaunch.core.flags import TRAINER, option, rewrite
 from safelaunch.core.policy import Flags
-from safelaunch.core.settings import LADDER_SETTINGS, RUNG_OF, allocator_environment
+from safelaunch.core.rungs import RUNG_OF, RUNGS, SETTINGS, SWITCHES
+from safelaunch.diagnosis import advice
 from safelaunch.report.fields import Advice
 from safelaunch.report.history import History
 
-_TEXTS = {
-    **{setting.key: setting.text for setting in LADDER_SETTINGS},
+_TEXTS: dict[str, str] = {
+    **{name: RUNGS[name].doing for name in SWITCHES},
+    **{setting.key: setting.text for setting in SETTINGS.values()},
     "micro_batch": "smaller micro-batches with more accumulation",
     "checkpointing": "activation checkpointing",
-    "chunked_loss": "computing the loss in chunks",
     "offload": "offloading saved activations",
     "max_length": "cutting the longest samples (lossy)",
     "eval_on_host": "collecting evaluation results on the host",
@@ -57,7 +58,7 @@ def _after_failure(history: History, outcome: str) -> list[str]:
     if outcome == "does_not_fit":  # the usual remedies have been tried
         last = [entry.record.summary for entry in history.ours(history.all(records.Decision))[-1:]]
         return [*(f"The job {text}." for text in last if text.startswith("needs ")), *diagnosis.advice]
-    return [*verdict.advise(diagnosis), *["The same command then continues the run."] * (outcome == "hardware")]
+    return [*advice.advise(diagnosis), *["The same command then continues the run."] * (outcome == "hardware")]
 
 
 def largest_divisor(number: int, at_most: int) -> int:
@@ -92,7 +93,7 @@ class _Adviser:
         self.facts: dict[str, Any] = loops[0].facts if loops else {}
         self.on_gpu = loops[-1].device != "cpu" if loops else bool(plan and plan.gpu)
         self.deepspeed = bool(loops) and loops[-1].parallelism.startswith("zero")
-        self.levers = verdict.FLAGS.get(loops[-1].framework, {}) if loops else {}
+        self.levers = advice.FLAGS.get(loops[-1].framework, {}) if loops else {}
         self.trainer = "checkpointing_flag" in self.facts
         self.names = self._names(plan.policy.flags if plan else Flags())
         hellos = [hello for launch in launches for hello in launch.workers.values() if hello.stage == stage]
@@ -168,7 +169,7 @@ class _Adviser:
             self._setting("allocator", "device" if self.on_gpu else "host")
         if "checkpointing" in rungs:
             self._setting("flag_checkpointing", True)
-        for rung in sorted(rungs & {"chunked_loss", "offload"}):
+        for rung in sorted(rungs & SWITCHES.keys() - {"allocator", "checkpointing"}):
             self._add(rung, None)
         if lengths := [record.treatment.max_length for record in self.treated if record.treatment.max_length]:
             self._setting("flag_length", min(lengths))

@@ -8,8 +8,7 @@ from typing import Any
 
 from safelaunch.core import records
 from safelaunch.core.journal import Entry
-from safelaunch.core.policy import RUNGS, SIDE_REMEDIES
-from safelaunch.core.settings import RUNG_OF
+from safelaunch.core.rungs import RUNG_OF, RUNGS, SIDE_REMEDIES
 from safelaunch.report.cost import compared, pace
 from safelaunch.report.fields import Attempt, Recovery
 from safelaunch.report.history import History, Launch, carries_out

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from safelaunch.core import cost, records
 from safelaunch.core.journal import Entry
-from safelaunch.core.memory import Budget, Footprint, Treatment
+from safelaunch.core.memory import Budget, Footprint
 from safelaunch.core.policy import Policy
 from safelaunch.core.records import MEMORY_KINDS
+from safelaunch.core.rungs import Treatment
 from safelaunch.core.values import immutable
 from safelaunch.report.history import History, Launch
 

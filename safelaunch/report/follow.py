@@ -60,7 +60,8 @@ def _status(run: Run, summary: Summary) -> str:
         parts.append(f"step {attempt.step:,}" + (f" of {summary.total_steps:,}" if summary.total_steps else ""))
         if attempt.step_seconds and summary.total_steps:
             parts.append(f"about {duration(max(0, summary.total_steps - attempt.step) * attempt.step_seconds)} left")
-    phases = {pulse.phase for pulse in run.history.launches[-1].pulses.values()} & {"load", "eval", "save", "resume"}
+    beats = run.history.launches[-1].heartbeats.values()
+    phases = {beat.phase for beat in beats} & {"load", "eval", "save", "resume"}
     parts += [f"in {phase}" for phase in sorted(map(str, phases)) if not attempt.kind]
     parts += [f"peak {answers.memory(attempt.peak_bytes, attempt.limit_bytes)}"] * bool(attempt.peak_bytes)
     return ", ".join(parts)

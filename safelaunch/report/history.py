@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from safelaunch.core import records
-from safelaunch.core.control import Pulse
+from safelaunch.core.control import Heartbeat
 from safelaunch.core.folder import RunFolder
 from safelaunch.core.journal import Entry
 from safelaunch.core.values import immutable
@@ -29,7 +28,7 @@ class Span:
 def carries_out(treated: records.Treated, decision: records.Decision) -> bool:
     """A worker may add the allocator rung to a redo of its own accord."""
     wanted = decision.treatment
-    return wanted is None or treated.treatment in (wanted, replace(wanted, allocator=True))
+    return wanted is None or treated.treatment in (wanted, wanted.plus("allocator"))
 
 
 def _only_evaluation(remedies: records.Remedies) -> bool:
@@ -40,7 +39,7 @@ class Launch:
     def __init__(self, number: int) -> None:
         self.number = number
         self.workers: dict[str, records.Hello] = {}
-        self.pulses: dict[str, Pulse] = {}
+        self.heartbeats: dict[str, Heartbeat] = {}
         self.progress: dict[str, list[Entry[records.Progress]]] = defaultdict(list)
         self.started = float("inf")
         self.last_heard = 0.0
@@ -113,8 +112,8 @@ class Launch:
         steps = [entry.record.step for entry in seen if self.stage(entry) == stage]
         steps += [entry.record.diagnosis.step for entry in self.all(records.Failure) if self.stage(entry) == stage]
         steps += [
-            pulse.step
-            for writer, pulse in self.pulses.items()
+            heartbeat.step
+            for writer, heartbeat in self.heartbeats.items()
             if writer in self.workers and self.workers[writer].stage == stage
         ]
         if len(self.stages()) <= 1:
@@ -140,12 +139,12 @@ class History:
                     self._launches[entry.attempt] = Launch(entry.attempt)
                 self._launches[entry.attempt].add(entry)
 
-    def read_pulses(self, folder: RunFolder) -> None:
-        """Progress records thin out, so only its pulse has the step that a live or killed worker got to."""
+    def read_heartbeats(self, folder: RunFolder) -> None:
+        """Progress records thin out, so only its heartbeat has the step that a live or killed worker got to."""
         for launch in self._launches.values():
             for writer in launch.workers:
-                if pulse := Pulse.read(folder.pulse(launch.number, writer)):
-                    launch.pulses[writer] = pulse
+                if heartbeat := Heartbeat.read(folder.heartbeat(launch.number, writer)):
+                    launch.heartbeats[writer] = heartbeat
 
     @property
     def launches(self) -> list[Launch]:

@@ -40,5 +40,5 @@ class Run:
         """As of now. Only what is new since the last call is read."""
         live = runs.is_live(self.folder)  # asked first, or a run that ends meanwhile would seem to have died
         self.history.extend(self._reader.news())
-        self.history.read_pulses(self.folder)
+        self.history.read_heartbeats(self.folder)
         return summarise(self.history, self.folder.root, live=live)

@@ -8,9 +8,9 @@ import signal
 import time
 from dataclasses import replace
 
-from safelaunch.core import diagnose
 from safelaunch.core.control import ABORT, STACKS, STOP, Order
-from safelaunch.core.records import AttemptEnded, Diagnosis, Plan, RunEnded
+from safelaunch.core.records import AttemptEnded, Diagnosis, Kind, Plan, RunEnded
+from safelaunch.diagnosis import faults
 from safelaunch.supervise import ends, lines
 from safelaunch.supervise.crew import Crew
 from safelaunch.supervise.hangs import HangWatch
@@ -157,7 +157,7 @@ class Attempt:
         self._crew.bury_remote()
         job.relay.drain(patient=job.tree.empty)
         piped, oom_killed = self._session.command.is_piped, self._sampler.oom_killed
-        diagnosis = diagnose.diagnose(self._crew.roster, status, job.relay.text(), oom_killed=oom_killed, piped=piped)
+        diagnosis = faults.diagnose(self._crew.roster, status, job.relay.text(), oom_killed=oom_killed, piped=piped)
         if diagnosis.kind == "preempted" or status in (-signal.SIGTERM, -signal.SIGINT):
             job.wait(lambda: self._session.signals.ending, _TICK_SECONDS)  # a signal for all may reach us last
             return self._interrupted() or self._stopped(None) or diagnosis
@@ -194,7 +194,7 @@ class Attempt:
         if not workers or not (have_answered(workers) or time.monotonic() > self._stop_deadline):
             return None
         on_gpu = bool(workers[0].training and workers[0].training.device != "cpu") and not self._sampler.acted
-        kind = "transient" if order.reason == "restart" else "device_oom" if on_gpu else "host_oom"
+        kind: Kind = "transient" if order.reason == "restart" else "device_oom" if on_gpu else "host_oom"
         return replace(self._placed(Diagnosis(kind, cause=order.reason)), phase=None, rank=None)
 
     def _hung(self) -> Diagnosis | None:
@@ -209,7 +209,9 @@ class Attempt:
         if hang is None:
             return None
         # A hand-written loop has no end that we could see, so what follows it looks like a long wait between steps.
-        in_own_code = not self._policy.hang_timeout and any(w.pulse and w.pulse.phase is None for w in crew.living)
+        in_own_code = not self._policy.hang_timeout and any(
+            w.heartbeat and w.heartbeat.phase is None for w in crew.living
+        )
         elsewhere = in_own_code or not crew.in_loop
         if elsewhere and not any(map(self._hangs.is_frozen, crew.living)) and not self._job.is_idle():
             self._hangs.excuse(time.monotonic())  # preparing data, or a program that is no training loop
@@ -247,20 +249,20 @@ class Attempt:
         if self._sampler.acted:
             self._job.orders.post(STOP, Order("growth"))
 
-    def _fault(self) -> tuple[diagnose.Fault, Diagnosis] | None:
+    def _fault(self) -> tuple[faults.Fault, Diagnosis] | None:
         roster = self._crew.roster
         if all(worker.alive or worker.status == 0 for worker in roster.workers):
             return None
-        fault = diagnose.first_fault(roster.stages()[-1], oom_killed=self._sampler.oom_killed)
-        if not fault or not diagnose.is_decisive(fault, roster):
+        fault = faults.first_fault(roster.stages()[-1], oom_killed=self._sampler.oom_killed)
+        if not fault or not faults.is_decisive(fault, roster):
             return None
         key = id(fault.worker), fault.worker.status
         if key not in self._explained or fault.explained:
-            self._explained[key] = diagnose.explain(fault, self._job.relay.text())
+            self._explained[key] = faults.explain(fault, self._job.relay.text())
         return fault, self._explained[key]
 
     def _placed(self, diagnosis: Diagnosis) -> Diagnosis:
-        return diagnose.placed(diagnosis, self._crew.roster.furthest)
+        return faults.placed(diagnosis, self._crew.roster.furthest)
 
     def _status(self, diagnosis: Diagnosis) -> int | None:
         """The command's own, or that of the worker whose failure it swallowed or has not seen yet."""

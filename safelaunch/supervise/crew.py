@@ -1,4 +1,4 @@
-"""Keeps the roster of an attempt up to date: from the workers' records, their pulses and their processes."""
+"""Keeps the roster of an attempt up to date: from the workers' records, their heartbeats and their processes."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from safelaunch.core.control import Pulse
+from safelaunch.core.control import Heartbeat
 from safelaunch.core.folder import RunFolder
 from safelaunch.core.journal import Entry, Reader
 from safelaunch.core.records import Hello
@@ -29,7 +29,7 @@ class Crew:
         self._folder = folder
         self._attempt = attempt
         self._reader = Reader(folder.journal, f"{attempt}-{glob.escape(self.host) + '-' if below else ''}*")
-        self._pulse = functools.cache(functools.partial(folder.pulse, attempt))
+        self._heartbeat = functools.cache(functools.partial(folder.heartbeat, attempt))
         self._processes: dict[str, psutil.Process] = {}
 
     @property
@@ -51,7 +51,7 @@ class Crew:
             self.roster.reap(self.host, pid, status)
         for name, worker in self.roster.by_writer.items():
             if worker.gone_at is None:
-                worker.pulse = Pulse.read(self._pulse(name)) or worker.pulse
+                worker.heartbeat = Heartbeat.read(self._heartbeat(name)) or worker.heartbeat
                 if name in dead or worker.reaped is not None:
                     self._bury(name, worker)
         return [(entry, self.roster.by_writer.get(entry.writer)) for entry in entries]

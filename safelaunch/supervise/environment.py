@@ -6,9 +6,9 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from safelaunch.core.allocator import allocator_environment
 from safelaunch.core.folder import PLAN_VARIABLE, RunFolder
 from safelaunch.core.records import Plan
-from safelaunch.core.settings import allocator_environment
 
 SHIM = Path(__file__).resolve().parents[1] / "agent" / "shim"
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from safelaunch.core.control import Pulse
-from safelaunch.core.diagnose import placed
+from safelaunch.core.control import Heartbeat
 from safelaunch.core.policy import Policy
 from safelaunch.core.records import Diagnosis
 from safelaunch.core.workers import Worker
+from safelaunch.diagnosis.faults import placed
 from safelaunch.supervise.console import duration
 
 _LEAST_SECONDS = 300.0  # half of NCCL's own timeout, so that the ranks can still be asked
@@ -23,7 +23,7 @@ _UNHURRIED = ("load", "init", "eval", "save", "resume")
 @dataclass
 class _Seen:
     beat: int
-    moves: tuple[int, bool]  # the start of a loop is one too, and its record may come before the pulse
+    moves: tuple[int, bool]  # the start of a loop is one too, and its record may come before the heartbeat
     beat_at: float
 
 
@@ -39,7 +39,7 @@ class HangWatch:
     def look(self, workers: Sequence[Worker], now: float, *, excused: bool) -> Diagnosis | None:
         """`workers` are the living ones. `excused`: the job waits for its user."""
         timed = [worker for worker in workers if worker.in_loop] or workers
-        moved = [self._follow(worker, worker.pulse, now) for worker in timed if worker.pulse]
+        moved = [self._follow(worker, worker.heartbeat, now) for worker in timed if worker.heartbeat]
         if excused or any(moved) or not moved or now - self._looked > _BLIND_SPOT_SECONDS:
             self._moved = now
         self._looked = now
@@ -66,26 +66,27 @@ class HangWatch:
         seen = self._seen.get((worker.hello.host, worker.hello.pid))
         return seen is not None and self._looked - seen.beat_at > _FROZEN_SECONDS
 
-    def _follow(self, worker: Worker, pulse: Pulse, now: float) -> bool:
-        moves = pulse.moves, worker.in_loop
-        seen = self._seen.setdefault((worker.hello.host, worker.hello.pid), _Seen(pulse.beat, moves, now))
+    def _follow(self, worker: Worker, heartbeat: Heartbeat, now: float) -> bool:
+        moves = heartbeat.moves, worker.in_loop
+        seen = self._seen.setdefault((worker.hello.host, worker.hello.pid), _Seen(heartbeat.beat, moves, now))
         moved = moves != seen.moves
-        if pulse.beat != seen.beat:
+        if heartbeat.beat != seen.beat:
             seen.beat_at = now
-        seen.beat, seen.moves = pulse.beat, moves
+        seen.beat, seen.moves = heartbeat.beat, moves
         return moved
 
     def _allowance(self, workers: Sequence[Worker]) -> float:
-        pulses = [worker.pulse for worker in workers if worker.pulse]
-        longest = max(pulse.longest_step for pulse in pulses)
+        heartbeats = [worker.heartbeat for worker in workers if worker.heartbeat]
+        longest = max(heartbeat.longest_step for heartbeat in heartbeats)
         frozen = any(self.is_frozen(worker) for worker in workers)
         between_steps = self._policy.hang_timeout or max(_LEAST_SECONDS, _STEPS * longest)
         if not any(w.in_loop and w.training and (w.step or 0) > w.training.step for w in workers):
             return self._policy.startup_timeout
-        if any(pulse.phase in _UNHURRIED for pulse in pulses):  # a save may hold the interpreter, and so the beat
+        # A save may hold the interpreter, and so the beat.
+        if any(heartbeat.phase in _UNHURRIED for heartbeat in heartbeats):
             return max(between_steps, _LEAST_SECONDS if frozen else self._policy.startup_timeout)
         return between_steps
 
     def _suspicion(self, worker: Worker) -> tuple[bool, int, int]:
         """A frozen process first, and then the rank that the others have left behind."""
-        return not self.is_frozen(worker), worker.step or 0, worker.pulse.moves if worker.pulse else 0
+        return not self.is_frozen(worker), worker.step or 0, worker.heartbeat.moves if worker.heartbeat else 0

@@ -22,7 +22,7 @@ from safelaunch.supervise.tree import Tree
 
 _HURRIED_SECONDS = 0.05
 _IDLE_SECONDS = 3.0
-_IDLE_SHARE = 0.02  # of a core for each worker, whose pulse takes a little
+_IDLE_SHARE = 0.02  # of a core for each worker, whose heartbeat takes a little
 _REMOTE_SECONDS = 10.0  # for a launcher to see its workers on other nodes obey ABORT
 _DEATH_SECONDS = 120.0  # a process that is inside the GPU driver or a dead mount takes time to die
 

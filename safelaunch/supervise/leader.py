@@ -6,7 +6,7 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-from safelaunch.core import diagnose, receipts
+from safelaunch.core import receipts
 from safelaunch.core.flags import read_flags
 from safelaunch.core.journal import Entry, Reader, select
 from safelaunch.core.records import (
@@ -23,6 +23,7 @@ from safelaunch.core.records import (
     Stack,
 )
 from safelaunch.core.workers import Roster
+from safelaunch.diagnosis import faults
 from safelaunch.supervise import ends, lines, runs, waiting
 from safelaunch.supervise.crew import remove_build_locks
 from safelaunch.supervise.narrator import Narrator
@@ -55,7 +56,7 @@ class Leader:
             roster = self._roster(plan.attempt)
             remove_build_locks(roster)
             furthest = roster.furthest
-            ended = AttemptEnded(None, diagnose.placed(_UNRECORDED, furthest), furthest.step if furthest else None)
+            ended = AttemptEnded(None, faults.placed(_UNRECORDED, furthest), furthest.step if furthest else None)
             self._record(ended)
             decision = self._decide(plan, ended.diagnosis)
             latest = [entry.record for entry in select(self._entries, AttemptEnded)][-session.policy.max_attempts :]
@@ -116,7 +117,7 @@ class Leader:
                 peers.announce(ended=failed)  # we have finished, and the rest hear of a failure only through us
             signals.pause(POLL_SECONDS)
         all_ends = [node.ended for node in nodes if node.ended]
-        first = diagnose.foremost([end.diagnosis for end in all_ends])
+        first = faults.foremost([end.diagnosis for end in all_ends])
         ended = next(end for end in all_ends if end.diagnosis is first)
         return replace(ended, step=max((e.step for e in all_ends if e.step is not None), default=None)), verdict
 

@@ -8,9 +8,9 @@ import time
 
 from safelaunch.core.folder import RunFolder
 from safelaunch.core.memory import size_text
-from safelaunch.core.policy import RUNGS
 from safelaunch.core.receipts import Receipt
 from safelaunch.core.records import Decision, Diagnosis, Forecast, Remedies, RunEnded, Training
+from safelaunch.core.rungs import ON_CHECKPOINTS, RUNGS
 from safelaunch.core.workers import Worker
 from safelaunch.supervise.console import duration
 
@@ -25,7 +25,7 @@ KINDS = {
     "error": "an error",
 }
 _CAUSES = {"killed": "killed", "growth": "stopped before memory runs out", "restart": "a worker asked for a restart"}
-_PROTECTIONS = (*RUNGS, "redo", "rescue", "timed", "resume")
+_PROTECTIONS = (*RUNGS, "redo", *ON_CHECKPOINTS)
 _EVIDENCE_CHARACTERS = 200
 
 

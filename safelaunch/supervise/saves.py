@@ -25,14 +25,14 @@ class Saves:
     def await_stop(self, workers: list[Worker], deadline: float) -> None:
         """After STOP. A step that is too long to wait for is given up for the last finished one."""
         if not self._job.wait(lambda: have_answered(workers), 2 / 3 * (deadline - time.monotonic())):
-            if not any(w.pulse and (w.pulse.parked or w.pulse.phase == "save") for w in workers):
+            if not any(w.heartbeat and (w.heartbeat.parked or w.heartbeat.phase == "save") for w in workers):
                 self._order("hang")
             self._job.wait(lambda: have_answered(workers), deadline - time.monotonic(), "saving")
 
     def seconds_needed(self) -> float:
         """For a step and a save, with as much again in hand."""
         living = self._job.crew.living
-        step = max((worker.pulse.longest_step for worker in living if worker.pulse), default=0.0)
+        step = max((worker.heartbeat.longest_step for worker in living if worker.heartbeat), default=0.0)
         return 2 * (step + max((worker.longest_save for worker in living), default=0.0))
 
     def _order(self, reason: str) -> list[Worker]:
@@ -45,4 +45,4 @@ class Saves:
 
 
 def have_answered(workers: Iterable[Worker]) -> bool:
-    return all(not worker.alive or (worker.pulse and worker.pulse.parked) for worker in workers)
+    return all(not worker.alive or (worker.heartbeat and worker.heartbeat.parked) for worker in workers)

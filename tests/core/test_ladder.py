@@ -4,9 +4,10 @@ import pytest
 
 from safelaunch.core import cost
 from safelaunch.core.ladder import climb
-from safelaunch.core.memory import Appetite, Footprint, Shape, Treatment
-from safelaunch.core.policy import RUNGS, Policy
+from safelaunch.core.memory import Appetite, Footprint, Shape
+from safelaunch.core.policy import Policy
 from safelaunch.core.records import Diagnosis, Failure, Remedies
+from safelaunch.core.rungs import RUNGS, Treatment
 
 GIB, MIB = 2**30, 2**20
 PASS_RUNGS = ("allocator", "micro_batch", "checkpointing", "chunked_loss", "offload", "max_length")

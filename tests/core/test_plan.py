@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 
 from safelaunch.core.journal import Entry
-from safelaunch.core.memory import Footprint, Treatment
+from safelaunch.core.memory import Footprint
 from safelaunch.core.plan import decide
 from safelaunch.core.policy import Flags, Policy
 from safelaunch.core.records import AttemptEnded, Diagnosis, Failure, Hello, Plan, Training
+from safelaunch.core.rungs import Treatment
 
 GIB = 2**30
 CAN = ("allocator", "offload_optimizer", "loader_workers", "rescue")

@@ -1,6 +1,6 @@
 import pytest
 
-from safelaunch.core.control import Pulse
+from safelaunch.core.control import Heartbeat
 from safelaunch.core.journal import Entry
 from safelaunch.core.records import BuildLock, Exited, Hello, Progress, Reaped, Trained, Training
 from safelaunch.core.workers import Roster
@@ -45,7 +45,7 @@ BEGUN = Training("fake", "single", "cpu")
         ((BEGUN, Progress(2, 0)), 1, "save", None),
     ],
 )
-def test_a_pulse_gives_the_phase_unless_the_records_are_ahead_of_it(records, step, seen, phase):
+def test_a_heartbeat_gives_the_phase_unless_the_records_are_ahead_of_it(records, step, seen, phase):
     (worker,) = roster_of(("a", hello(1)), *(("a", record) for record in records)).workers
-    worker.pulse = Pulse(1, 1, step, seen)
+    worker.heartbeat = Heartbeat(1, 1, step, seen)
     assert worker.phase == phase

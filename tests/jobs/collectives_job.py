@@ -7,7 +7,7 @@ from torch.distributed import _functional_collectives as functional
 from torch.distributed import nn as differentiable
 from torch.distributed.tensor import DTensor, Shard
 
-from safelaunch.agent.passes import peers
+from safelaunch.agent.runtime import peers
 
 chosen = common.options()
 if common.GPU:

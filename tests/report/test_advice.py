@@ -1,8 +1,9 @@
 import pytest
 
 from safelaunch.core import records as r
-from safelaunch.core.memory import Budget, Shape, Treatment
+from safelaunch.core.memory import Budget, Shape
 from safelaunch.core.policy import Flags, Policy
+from safelaunch.core.rungs import Treatment
 from tests.report.timeline import HELD, TRAINER, Timeline
 
 
@@ -30,7 +31,7 @@ def test_a_trainer_with_two_rows_for_each_sample():
 
 
 def test_checkpointing_the_allocator_and_what_has_no_flag():
-    found = advice(Timeline().launch().train().redo(Treatment(allocator=True, checkpointing=True, chunked_loss=True)))
+    found = advice(Timeline().launch().train().redo(Treatment(switches={"allocator", "checkpointing", "chunked_loss"})))
     assert found.flags == ["--gradient_checkpointing", "true"]
     assert found.environment == {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
     assert found.no_flag == ["chunked_loss"] and "keep safelaunch in front" in found.text[-2]
@@ -118,7 +119,7 @@ def test_after_faulty_hardware_the_run_can_continue_elsewhere():
 
 
 def test_a_rung_that_was_taken_back_is_not_advised():
-    run = Timeline().launch().train().redo(Treatment(checkpointing=True)).fail(kind="error")
+    run = Timeline().launch().train().redo(Treatment().plus("checkpointing")).fail(kind="error")
     assert advice(run.launch(barred=("checkpointing",)).train()).flags == []
 
 

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safelaunch.core import records as r
-from safelaunch.core.control import Pulse
+from safelaunch.core.control import Heartbeat
 from safelaunch.core.journal import writer_name
-from safelaunch.core.memory import Treatment
+from safelaunch.core.rungs import Treatment
 from safelaunch.report import answers, reading
 from safelaunch.report.failures import incidents
 from safelaunch.report.history import History
@@ -50,7 +50,14 @@ def test_a_redo_that_fails_again_has_not_passed():
 
 
 def test_a_redo_to_which_the_worker_added_the_allocator_has_passed():
-    run = Timeline().launch().train().steps(3).redo(Treatment(1024), works=False).treated(Treatment(1024, True))
+    run = (
+        Timeline()
+        .launch()
+        .train()
+        .steps(3)
+        .redo(Treatment(1024), works=False)
+        .treated(Treatment(1024).plus("allocator"))
+    )
     [recovery] = run.steps(5).finish().summary().attempts[0].recoveries
     assert (recovery.passed, recovery.peak_bytes) == (True, 21 * GIB)
 
@@ -114,14 +121,14 @@ def test_without_the_agent_lost_steps_are_unknown():
     assert (summary.steps_lost, summary.seconds_lost, summary.rungs) == (None, 30, ["allocator"])
 
 
-def test_a_torn_journal_and_a_pulse_on_disk(tmp_path):
+def test_a_torn_journal_and_a_heartbeat_on_disk(tmp_path):
     folder = Timeline().launch().train().steps(5).write(tmp_path)
     writer = writer_name("a", 0, 1)
     with (folder.journal / f"{writer}.jsonl").open("ab") as file:
         file.write(b'\0\0{"v": 1, "ty\n{"v": 1, "type": "progr')
     assert reading.Run(folder).summary().step == 5
-    folder.pulse(1, writer).parent.mkdir(parents=True)
-    Pulse(1, 1, step=9).write(folder.pulse(1, writer))
+    folder.heartbeat(1, writer).parent.mkdir(parents=True)
+    Heartbeat(1, 1, step=9).write(folder.heartbeat(1, writer))
     assert reading.Run(folder).summary().step == 9
 
 

@@ -8,8 +8,9 @@ from safelaunch.core import codec
 from safelaunch.core import records as r
 from safelaunch.core.folder import RunFolder
 from safelaunch.core.journal import Entry, writer_name
-from safelaunch.core.memory import Appetite, Footprint, Shape, Treatment
+from safelaunch.core.memory import Appetite, Footprint, Shape
 from safelaunch.core.policy import Policy
+from safelaunch.core.rungs import Treatment
 from safelaunch.report.history import History
 from safelaunch.report.summary import summarise
 

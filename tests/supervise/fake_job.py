@@ -18,7 +18,7 @@ import time
 from pathlib import Path
 
 from safelaunch.core import codec, receipts, records
-from safelaunch.core.control import ABORT, SAVE, STACKS, STOP, Order, Orders, Pulse
+from safelaunch.core.control import ABORT, SAVE, STACKS, STOP, Heartbeat, Order, Orders
 from safelaunch.core.folder import PLAN_VARIABLE, RunFolder
 from safelaunch.core.journal import Journal, writer_name
 
@@ -70,7 +70,7 @@ class Worker:
 
     def train(self):
         journal.write(records.Hello(os.getpid(), options.host, options.name, __file__, self.rank, self.world))
-        self.pulse(0)
+        self.heartbeat(0)
         threading.Thread(target=self.beat, daemon=True).start()
         self.meet_faults()
         self.step = self.first
@@ -127,13 +127,13 @@ class Worker:
                 if posted[SAVE].rank == self.rank:
                     self.save("rescue", alone=True)
                 self.parked = True
-            self.pulse(beat)
+            self.heartbeat(beat)
             time.sleep(0.25)
 
-    def pulse(self, beat):
-        path = folder.pulse(plan.attempt, journal.writer)
+    def heartbeat(self, beat):
+        path = folder.heartbeat(plan.attempt, journal.writer)
         path.parent.mkdir(exist_ok=True)
-        Pulse(beat, self.moves, self.step, self.phase, options.pace, self.parked).write(path)
+        Heartbeat(beat, self.moves, self.step, self.phase, options.pace, self.parked).write(path)
 
     def save(self, reason, alone=False):
         store = Path("out.safelaunch", folder.root.name).absolute()

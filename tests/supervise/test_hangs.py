@@ -2,7 +2,7 @@
 
 import pytest
 
-from safelaunch.core.control import Pulse
+from safelaunch.core.control import Heartbeat
 from safelaunch.core.policy import Policy
 from safelaunch.core.records import Hello, Training
 from safelaunch.core.workers import Worker
@@ -15,7 +15,7 @@ def first_hang(policy, *, step=5, phase="forward", longest=1.0, behind=None, exc
     watch = HangWatch(policy, 0)
     for now in times:
         for rank, worker in enumerate(workers):
-            worker.pulse = Pulse(now, 10 - (rank == behind), step, phase, longest)
+            worker.heartbeat = Heartbeat(now, 10 - (rank == behind), step, phase, longest)
         if hang := watch.look(workers, now, excused=excused):
             return now, hang.rank
     return None
@@ -41,5 +41,5 @@ def test_the_first_step_has_its_own_allowance_however_long_the_start_took():
     worker, watch = Worker(Hello(0, "host", "s", "t.py"), 0, 0), HangWatch(Policy(startup_timeout=100), 0)
     for now in range(150):
         worker.training = Training("fake", "single", "cpu") if now >= 99 else None
-        worker.pulse = Pulse(now, 0, 0 if now >= 99 else None)
+        worker.heartbeat = Heartbeat(now, 0, 0 if now >= 99 else None)
         assert watch.look([worker], now, excused=False) is None

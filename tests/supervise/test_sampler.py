@@ -2,7 +2,7 @@ import types
 
 import pytest
 
-from safelaunch.core.control import Pulse
+from safelaunch.core.control import Heartbeat
 from safelaunch.core.journal import Journal
 from safelaunch.core.policy import Policy
 from safelaunch.core.records import Hello, Training
@@ -21,7 +21,7 @@ def test_a_leak_that_would_fill_the_host_is_stopped_late_but_in_time(tmp_path, t
     worker, told, stopped_at = Worker(Hello(1, "host", "s", "t.py"), 0, 0, training), [], []
     for step in range(1, min(total, 90)):
         node.usage = lambda step=step: Usage(100 + 10 * step, 1000)
-        worker.pulse = Pulse(step, step, step)
+        worker.heartbeat = Heartbeat(step, step, step)
         told += filter(None, [sampler.look([worker])])
         stopped_at += [step] * sampler.acted
     assert [record.full_at_step for record in told] == [90] * (total > 90)

@@ -1,1 +1,42 @@
-"""Each remedy, written once for start-up and for the middle of a step. None of them names a framework."""
+"""Each remedy, in a file with the name of its rung or setting in `core.rungs`. None of them names a framework.
+
+The file may define three functions, which all take a `Site`. `obstacle` gives the reason why the remedy cannot be used.
+`applied`, for a switch, is a context manager around a pass. `take`, for a setting, puts it in force in a running loop.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from safelaunch.agent.runtime.measure import ActivationMeter
+from safelaunch.agent.runtime.patching import nothing
+from safelaunch.agent.runtime.status import Status
+from safelaunch.agent.runtime.worker import Worker
+from safelaunch.agent.strategies.base import Strategy
+from safelaunch.core.values import immutable
+
+
+@immutable
+class Site:
+    """A site is all that a remedy may work on. The last three fields are those of one pass."""
+
+    worker: Worker
+    status: Status
+    strategy: Strategy
+    meter: ActivationMeter
+    blocks: list[nn.Module]  # the model's repeated layers
+    head: nn.Module | None  # the layer that makes the logits
+    tokens: int = 0  # the most that are in memory at once
+    evaluating: bool = False
+    decline: Callable[[str], None] = nothing  # for a switch that finds that it had no effect, with the reason
+
+
+@functools.cache
+def find(name: str) -> Any:
+    """The remedy's module. One that a strategy or an adapter applies has none."""
+    return importlib.import_module(f"{__name__}.{name}") if importlib.util.find_spec(f"{__name__}.{name}") else None

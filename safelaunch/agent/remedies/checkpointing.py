@@ -11,14 +11,19 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from safelaunch.agent.patching import wrapped
-from safelaunch.agent.remedies import statistics
+from safelaunch.agent.remedies import Site
+from safelaunch.agent.runtime import buffers
+from safelaunch.agent.runtime.patching import wrapped
+
+
+def obstacle(site: Site) -> str | None:
+    return None if site.blocks else "the model has no repeated blocks"
 
 
 @contextlib.contextmanager
-def applied(blocks: list[nn.Module]) -> Iterator[None]:
+def applied(site: Site) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for block in blocks:
+        for block in site.blocks:
             stack.enter_context(wrapped(block, "forward", _recomputing(block)))
         yield
 
@@ -30,7 +35,7 @@ def recomputed(function: Callable[..., Any], *args: Any, within: nn.Module | Non
     def run(*inputs: Any) -> Any:
         nonlocal runs
         runs += 1
-        with statistics.kept(within) if within is not None and runs > 1 else contextlib.nullcontext():
+        with buffers.kept(within) if within is not None and runs > 1 else contextlib.nullcontext():
             return function(*inputs[:count])
 
     # torch keeps the random state only of the cards that the positional arguments are on.

@@ -9,32 +9,39 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 from torch.nn import functional
 
-from safelaunch.agent import anatomy
-from safelaunch.agent.patching import replaced
+from safelaunch.agent.remedies import Site
 from safelaunch.agent.remedies.checkpointing import recomputed
 from safelaunch.agent.remedies.stand_in import StandIn, as_now
+from safelaunch.agent.runtime import anatomy
+from safelaunch.agent.runtime.patching import replaced
+from safelaunch.core.rungs import chunk_tokens
 from safelaunch.core.values import immutable
 
 _POINTWISE = {"float", "to", "type", "bfloat16", "half", "double", "tanh", "mul", "div", "true_divide", "neg"}
 _POINTWISE |= {"__mul__", "__rmul__", "__truediv__", "contiguous", "clone", "detach", "mul_", "div_", "__imul__"}
 
 
-@dataclass
-class Outcome:
-    chunked: bool = False
+def obstacle(site: Site) -> str | None:
+    return "the model has no head over a vocabulary" if site.head is None else None
 
 
 @contextlib.contextmanager
-def applied(head: nn.Module, chunks: Callable[[int], int]) -> Iterator[Outcome]:
-    """`chunks` gives the number of chunks for a number of tokens."""
-    outcome = Outcome()
+def applied(site: Site) -> Iterator[None]:
+    head: Any = site.head
+    losses: list[None] = []  # one for each that was computed in chunks
+    if not site.evaluating:
+        site.strategy.hold(head)
+
+    def chunks(tokens: int) -> int:
+        """Each gathers a sharded head, so all ranks need the same number of them."""
+        return max(1, -(-(site.tokens if site.strategy.lockstep else tokens) // chunk_tokens(site.tokens)))
+
     where = head.weight.device if head.weight.is_cuda else None  # on several cards, a hook moves the head's input
 
     def promise(hidden: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -43,11 +50,13 @@ def applied(head: nn.Module, chunks: Callable[[int], int]) -> Iterator[Outcome]:
         shape = anatomy.matrix_shape(head)
         width = shape[0] if shape[-1] == hidden.shape[-1] else shape[-1]
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
-        return Logits(_Promise(hidden, compute, width, dtype, where or hidden.device, chunks, outcome))
+        return Logits(_Promise(hidden, compute, width, dtype, where or hidden.device, chunks, losses))
 
     # In this place the head's hooks, which gather a sharded weight, run for each chunk.
     with replaced(head, "_compiled_call_impl", promise):
-        yield outcome
+        yield
+    if not losses:
+        site.decline("the loss needs the logits whole")
 
 
 @immutable
@@ -58,7 +67,7 @@ class _Promise:
     dtype: torch.dtype
     device: torch.device
     chunks: Callable[[int], int]
-    outcome: Outcome
+    losses: list[None]
     classes_second: bool = False  # transposed to (rows, classes, length), as cross_entropy takes it
 
     @property
@@ -71,7 +80,7 @@ class _Promise:
 
 
 class Logits(StandIn):
-    """Logits that are computed a chunk at a time for a cross-entropy, and whole for anything else."""
+    """These logits are computed a chunk at a time for a cross-entropy, and whole for anything else."""
 
     rung = "chunked_loss"
     promise: _Promise
@@ -171,7 +180,7 @@ def _cross_entropy(promise: _Promise, call: inspect.BoundArguments) -> torch.Ten
 
     pairs = zip(promise.pieces(promise.hidden.flatten(0, -2)), promise.pieces(target.flatten()))
     each = torch.cat([recomputed(losses, *pair) if torch.is_grad_enabled() else losses(*pair) for pair in pairs])
-    promise.outcome.chunked = True
+    promise.losses.append(None)
     if reduction == "none":
         return each.view(target.shape)
     count = 1 if reduction == "sum" else (target != options["ignore_index"]).sum()

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from safelaunch.agent import anatomy
-from safelaunch.agent.patching import wrap
-from safelaunch.agent.worker import Worker
+from safelaunch.agent.runtime import anatomy
+from safelaunch.agent.runtime.patching import wrap_marked
+from safelaunch.agent.runtime.worker import Worker
 from safelaunch.core.records import Lossy
+
+_MARK = "safelaunch_half"
 
 
 def announce(worker: Worker) -> None:
@@ -28,10 +30,11 @@ def apply(worker: Worker, model: nn.Module) -> None:
     for parameter in full:
         if not (mostly_frozen and parameter.requires_grad):
             parameter.data = parameter.data.bfloat16()
-
-    def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(next(model.parameters()).device.type, torch.bfloat16):
-            return original(*args, **kwargs)
-
-    wrap(model, "forward", forward)
+    setattr(model, _MARK, True)
+    wrap_marked(nn.Module, "_call_impl", _MARK, _in_half)
     announce(worker)
+
+
+def _in_half(original: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast(next(model.parameters()).device.type, torch.bfloat16):
+        return original(model, *args, **kwargs)

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from safelaunch.agent.patching import wrap
-from safelaunch.agent.worker import Worker
+from safelaunch.agent.runtime.patching import wrap
+from safelaunch.agent.runtime.worker import Worker
 
 
 def apply(worker: Worker) -> None:

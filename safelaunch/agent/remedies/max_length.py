@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import weakref
+from typing import Any
 
-from safelaunch.agent import identity
-from safelaunch.agent.passes.batch import Batch
+from safelaunch.agent.remedies import Site
+from safelaunch.agent.runtime.batch import Batch
 from safelaunch.core import journal
 from safelaunch.core.records import Lossy
-
-if TYPE_CHECKING:
-    from safelaunch.agent.loop import Loop
 
 _SAMPLE = 31  # the first so many batches are counted, and then one in so many
 
 
 class Truncation:
-    def __init__(self, loop: Loop) -> None:
-        self.loop, self.worker = loop, loop.worker
+    """A truncation cuts the batches of one loop, for as long as the recipe's share of the run's tokens allows."""
+
+    def __init__(self, site: Site) -> None:
+        self.worker, self.status, self.memory = site.worker, site.status, site.strategy.memory
         self._counting = "max_length" in self.worker.policy.ladder
         self._seen: Any = 0  # tokens, in the batches that were counted before the one in hand
         self._counted = self._batches = 0
         self._in_hand: Any = None
+        self._accounts = weakref.WeakKeyDictionary[Batch, list[int]]()  # its tokens at first, and those that are left
 
     def count(self, batch: Batch) -> None:
         self._batches += 1
@@ -30,25 +31,31 @@ class Truncation:
         if self._counting and batch.is_text and (self._batches <= _SAMPLE or not self._batches % _SAMPLE):
             self._in_hand = batch.tokens()
 
-    def cut(self, batch: Batch, length: int) -> Batch:
-        loop, worker = self.loop, self.worker
+    def cut(self, batch: Batch, length: int | None) -> Batch:
+        if not length:
+            return batch
+        status, worker = self.status, self.worker
         shorter = batch.cut(length // batch.group)
-        dropped = int(batch.tokens() - shorter.tokens())
-        if not dropped:
+        # A redo may cut the same batch again, or cut what is left of it.
+        account = self._accounts.setdefault(batch, [int(batch.tokens())] * 2)
+        self._accounts[shorter], (whole, left) = account, account
+        dropped = left - int(shorter.tokens())
+        if dropped <= 0:
             return shorter
-        usual = int(self._seen) / self._counted if self._counted else int(batch.tokens())
-        batches = (loop.total_steps or loop.step + 1) * loop.facts.get("accumulation", 1)
-        batches = max(batches, self._batches, loop.facts.get("batches", 0)) * identity.place()[1]
-        run_tokens = int(usual * (batches - 1)) + int(batch.tokens())
+        usual = int(self._seen) / self._counted if self._counted else whole
+        batches = (status.total_steps or status.step + 1) * status.facts.get("accumulation", 1)
+        batches = max(batches, self._batches, status.facts.get("batches", 0)) * status.world
+        run_tokens = int(usual * (batches - 1)) + whole
         # The steps that an earlier attempt ran and lost will be counted again.
         earlier = journal.select(journal.read(worker.folder.journal), Lossy)
-        kept = [e.record for e in earlier if e.attempt == worker.attempt or (e.record.step or 0) < loop.first_step]
+        kept = [e.record for e in earlier if e.attempt == worker.attempt or (e.record.step or 0) < status.first_step]
         share = (dropped + sum(record.dropped_tokens for record in kept)) / run_tokens
         if share > worker.policy.max_dropped:
             worker.bar("max_length")
             allowed = f"the recipe's max_dropped is {worker.policy.max_dropped:.1%}"
             worker.tell(f"max_length would drop {share:.1%} of the run's tokens, and {allowed}")
-            raise loop.memory.exhausted(f"a batch of {batch.rows} x {batch.length} does not fit, and {allowed}")
+            raise self.memory.exhausted(f"a batch of {batch.rows} x {batch.length} does not fit, and {allowed}")
+        account[1] -= dropped
         detail = f"samples of up to {batch.length} tokens cut to {shorter.length}"
-        worker.write(Lossy("max_length", detail, loop.step, dropped, run_tokens))
+        worker.write(Lossy("max_length", detail, status.step, dropped, run_tokens))
         return shorter

@@ -8,13 +8,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from safelaunch.agent.patching import wrap
-from safelaunch.agent.remedies import tier
-from safelaunch.agent.worker import Worker
+from safelaunch.agent.remedies import Site
+from safelaunch.agent.runtime import tier
+from safelaunch.agent.runtime.patching import wrap_marked
+from safelaunch.agent.runtime.worker import Worker
+
+_HOME = "safelaunch_home"
 
 
-def apply(worker: Worker, model: nn.Module) -> None:
-    on_host = not any(parameter.is_cuda for parameter in model.parameters())
+def obstacle(site: Site) -> str | None:
+    plain = any(tier.is_plain(parameter) and parameter.ndim == 2 for parameter in site.strategy.parameters)
+    return None if plain else "the weights are quantised"
+
+
+def take(site: Site) -> None:
+    model, on_host = site.strategy.model, site.strategy.memory.name == "cpu"
     # Models tell their device by their first parameter.
     stay = set() if on_host else {next(model.parameters())}
     homes = {parameter: parameter.device for parameter in model.parameters()}  # before a tied one has moved
@@ -23,34 +31,32 @@ def apply(worker: Worker, model: nn.Module) -> None:
         if weight is None or weight in stay or not tier.is_plain(weight) or weight.ndim != 2:
             continue
         if tier.is_worth_evicting(weight) and (on_host or (weight.is_cuda and not weight.requires_grad)):
-            weight.data = tier.evict(worker, weight)
+            weight.data = tier.evict(site.worker, weight)
         # A trainable weight is only ever evicted to a mapped file, where it can be used as it lies.
         if tier.holds(weight) and not (on_host and isinstance(module, nn.Embedding)):
-            wrap(module, "forward", _fetching(module, homes[weight]))
+            vars(module).setdefault(_HOME, homes[weight])
+    wrap_marked(nn.Module, "_call_impl", _HOME, _fetching)
 
 
-def _fetching(module: nn.Module, where: torch.device) -> Callable[..., Any]:
-    def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        below = module._parameters["weight"]
-        if below.requires_grad:
-            return original(*args, **kwargs)
-        fetched = tier.fetch(below, where)
-        address = fetched.untyped_storage().data_ptr()
+def _fetching(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Also for a copy of the layer, which the script may have moved since."""
+    below, where = module._parameters["weight"], vars(module)[_HOME]
+    is_wanted_on_a_card = any(getattr(value, "is_cuda", False) for value in (*args, *kwargs.values()))
+    if below.requires_grad or not (tier.holds(below) if where.type == "cpu" else below.is_cpu and is_wanted_on_a_card):
+        return original(module, *args, **kwargs)
+    fetched = tier.fetch(below, where)
+    address = fetched.untyped_storage().data_ptr()
 
-        def pack(tensor: torch.Tensor) -> Any:
-            is_weight = tier.is_plain(tensor) and tensor.untyped_storage().data_ptr() == address
-            return (tier.view(below.untyped_storage(), tensor),) if is_weight else tensor.detach()
+    def pack(tensor: torch.Tensor) -> Any:
+        is_weight = tier.is_plain(tensor) and tensor.untyped_storage().data_ptr() == address
+        return (tier.view(below.untyped_storage(), tensor), where) if is_weight else tensor.detach()
 
-        module._parameters["weight"] = fetched
-        try:
-            with torch.autograd.graph.saved_tensors_hooks(
-                pack, lambda p: tier.fetch(p[0], where) if type(p) is tuple else p
-            ):
-                return original(*args, **kwargs)
-        finally:
-            module._parameters["weight"] = below
-
-    return forward
+    module._parameters["weight"] = fetched
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(pack, tier.unpack):
+            return original(module, *args, **kwargs)
+    finally:
+        module._parameters["weight"] = below
 
 
 def from_the_start(worker: Worker) -> None:

@@ -5,27 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from safelaunch.agent.patching import wrap
-from safelaunch.agent.worker import Worker
+from safelaunch.agent.runtime import tier
+from safelaunch.agent.runtime.patching import wrap
+from safelaunch.agent.runtime.worker import Worker
 
 _PAGED = ("state1", "state2")
 
 
-def pages(optimizer: Any) -> bool:
-    """Its state is in managed memory, which the driver moves off the card when that is full."""
-    return bool(getattr(optimizer, "is_paged", False)) and torch.cuda.is_initialized()
-
-
-def holds(tensor: torch.Tensor) -> bool:
-    """Managed memory looks like the host's to torch."""
-    return bool(getattr(tensor, "is_paged", False))
-
-
 def install(worker: Worker, module: Any) -> None:
     def load_state_dict(original: Callable[..., None], optimizer: Any, saved: Any, *args: Any, **kwargs: Any) -> None:
-        if not pages(optimizer) or args or kwargs:
+        if not tier.is_paged(optimizer) or args or kwargs:
             return original(optimizer, saved, *args, **kwargs)
         original(optimizer, saved, move_to_device=False)
         for parameter, state in optimizer.state.items():

@@ -8,7 +8,17 @@ from typing import Any
 
 import torch
 
-from safelaunch.agent import anatomy
+from safelaunch.agent.remedies import Site
+from safelaunch.agent.runtime import anatomy
+
+
+def obstacle(site: Site) -> str | None:
+    makes_them = site.strategy.memory.name == "cuda" and groups(site.strategy.optimizers)
+    return None if makes_them else "the optimizer makes no temporaries for a whole group"
+
+
+def take(site: Site) -> None:
+    """Nothing lasts: the loop enters `updating` for each step."""
 
 
 def groups(optimizers: list[Any]) -> list[tuple[Any, dict[str, Any]]]:
@@ -32,7 +42,7 @@ def temporaries(optimizers: list[Any], where: torch.device) -> int:
 
 
 @contextlib.contextmanager
-def applied(optimizers: list[Any]) -> Iterator[None]:
+def updating(optimizers: list[Any]) -> Iterator[None]:
     """For one step, so that the job's own checkpoints keep its own setting."""
     chosen = [(group, group["foreach"]) for _, group in groups(optimizers)]
     for group, _ in chosen:

@@ -37,7 +37,7 @@ def _is_a_wrappers(hook: Any) -> bool:
 
 
 class StandIn(torch.Tensor):
-    """It has a shape and no values. Whatever needs those gets the real tensor, or else an error.
+    """A stand-in has a shape and no values. Whatever needs those gets the real tensor, or else an error.
 
     An `autograd.Function`, such as a fused cross-entropy, ties its graph to the stand-in itself, from where a gradient
     would reach no weight. So to autograd it is a leaf that refuses any gradient. To Python it is part of a graph,

@@ -1,14 +1,25 @@
+import contextlib
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from safelaunch.agent.remedies import chunked_loss
+from safelaunch.agent.remedies import Site, chunked_loss
 from tests.jobs.losses import Whole
 
 torch.manual_seed(0)
 HEAD, HIDDEN = nn.Linear(8, 50), torch.randn(3, 11, 8, requires_grad=True)
 LABELS = torch.randint(50, (3, 11)).masked_fill(torch.rand(3, 11) < 0.3, -100)
+
+
+@contextlib.contextmanager
+def chunking():
+    """The 33 tokens make three chunks."""
+    declined, strategy = [], SimpleNamespace(lockstep=False, hold=lambda module: None)
+    with chunked_loss.applied(Site(None, None, strategy, None, [], HEAD, 33, decline=declined.append)):
+        yield declined
 
 
 def scaled_in_place(logits):
@@ -38,15 +49,15 @@ def test_the_same_loss_and_gradients(name):
     whole = loss_of(HEAD(HIDDEN))
     rows = []
     with HEAD.register_forward_hook(lambda _, args, output: rows.append(output.numel() // 50)):
-        with chunked_loss.applied(HEAD, lambda tokens: 5) as outcome:
+        with chunking() as declined:
             chunked = loss_of(HEAD(HIDDEN))
         found = torch.autograd.grad(chunked, inputs)
     torch.testing.assert_close([chunked, *found], [whole, *torch.autograd.grad(whole, inputs)])
-    assert outcome.chunked == (max(rows) <= 7) == (name in CHUNKED)
+    assert (not declined) == (max(rows) <= 11) == (name in CHUNKED)
 
 
 def test_a_first_look_without_gradients_does_not_cut_the_graph():
-    with chunked_loss.applied(HEAD, lambda tokens: 5):
+    with chunking():
         logits = HEAD(HIDDEN)
     with torch.no_grad():
         logits.max()
@@ -74,14 +85,14 @@ class Copy(torch.autograd.Function):
     ],
 )
 def test_a_gradient_through_an_autograd_function_is_never_dropped(loss_of):
-    with pytest.raises(RuntimeError, match="chunked_loss cannot stand in"), chunked_loss.applied(HEAD, lambda _: 5):
+    with pytest.raises(RuntimeError, match="chunked_loss cannot stand in"), chunking():
         torch.autograd.backward(loss_of(HEAD(HIDDEN)) + HIDDEN.sum())
 
 
 def test_a_wrapper_that_hooks_or_copies_every_output_has_no_logits_computed():
     rows = []
     with HEAD.register_forward_hook(lambda _, args, output: rows.append(output.numel() // 50)):
-        with chunked_loss.applied(HEAD, lambda tokens: 5):
+        with chunking():
             logits = Copy.apply(HEAD(HIDDEN))
         assert (logits.requires_grad, rows) == (True, [])
         predicted = logits.argmax(-1)
@@ -96,11 +107,11 @@ def test_a_wrappers_hook_runs_for_each_chunk_and_any_other_sees_the_whole_gradie
     wrappers.__module__, seen = "deepspeed.runtime.utils", []
     (whole,) = torch.autograd.grad(cross_entropy(HEAD(HIDDEN).view(-1, 50), LABELS.view(-1)), HIDDEN)
     for hook, chunked, share in ((wrappers, True, 4), (seen.append, False, 1)):
-        with chunked_loss.applied(HEAD, lambda tokens: 5) as outcome:
+        with chunking():
             logits = HEAD(HIDDEN)
         assert logits.grad_fn is not None
         logits.register_hook(hook)
         (found,) = torch.autograd.grad(cross_entropy(logits.view(-1, 50), LABELS.view(-1)), HIDDEN)
         torch.testing.assert_close(found, whole / share)
-        assert outcome.chunked == chunked
+        assert (logits.whole is None) == chunked
     assert [gradient.shape for gradient in seen] == [logits.shape]

@@ -1,0 +1,75 @@
+"""DeepSpeed: its configuration, wherever that was made, and its engine."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from safelaunch.agent.adapters.deepspeed.engine_loop import EngineLoop
+from safelaunch.agent.adapters.handwritten import finder_of
+from safelaunch.agent.loop import Loop
+from safelaunch.agent.remedies import offload_optimizer, zero
+from safelaunch.agent.runtime import measure, mistakes
+from safelaunch.agent.runtime.patching import wrap
+from safelaunch.agent.runtime.worker import Worker
+from safelaunch.agent.strategies import zero_config
+from safelaunch.agent.strategies.deepspeed import ZeroStrategy, barrier
+from safelaunch.core.records import Measured
+
+
+def install(worker: Worker, module: Any) -> None:
+    def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        worker.hello()
+        before, config = worker.phase, None
+        worker.enter("init")
+        with worker.guard("DeepSpeed"):
+            config = zero_config.of_call(call.arguments)
+            model, optimizer = call.arguments["model"], call.arguments.get("optimizer")
+            mistakes.look_for_idle_lora(worker, model)
+            offers = zero_config.offers(worker, config, optimizer, unsaved=True)
+            worker.able = worker.able - {"offload_weights", "half_weights"} | {key for key in offers if not offers[key]}
+            worker.known.update(zero_config.outlook(config, list(model.parameters()), optimizer))
+            held = measure.stray_footprint(worker, list(model.parameters()))
+            worker.write(Measured(held, can=tuple(sorted(worker.able))))
+        if config is not None and worker.settings.keys() & {*zero.KEYS, "no_pinning"}:
+            zero.apply(worker, config, call.arguments)
+        engine, *_ = made = original(*call.args, **call.kwargs)
+        trains = getattr(engine, "basic_optimizer", None) is not None
+        if trains and "offload_optimizer" in worker.in_force and engine.device.type == "cpu":
+            offload_optimizer.load_below(worker, engine.basic_optimizer)
+        worker.enter(before if worker.loop else "init")
+        if trains and not hasattr(engine, "train_batch") and worker.may_find_loops and not worker.adopted:
+            finder_of(worker).adopt(engine, [], EngineLoop)
+        return made
+
+    def loop_of(engine: Any) -> Any:
+        loop = worker.loop
+        return loop if isinstance(loop, Loop) and getattr(loop.strategy, "engine", None) is engine else None
+
+    def backward(original: Callable[..., Any], engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(loop := loop_of(engine), EngineLoop):
+            return loop.backward(lambda share: original(engine, share, *args, **kwargs), loss)
+        return original(engine, loss, *args, **kwargs)
+
+    def step(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+        """Under ZeRO, the optimizer's own hooks fire once for each group of parameters."""
+        loop, is_offloaded = loop_of(engine), "offload_optimizer" in worker.settings
+        if isinstance(loop, EngineLoop) and loop.replay:
+            engine.global_steps += 1
+        else:
+            if loop and isinstance(loop.strategy, ZeroStrategy):
+                loop.before_update()
+                loop.strategy.release()
+            with zero.stepping_offloaded(worker, engine) if is_offloaded else contextlib.nullcontext():
+                original(engine, *args, **kwargs)
+        if isinstance(loop, EngineLoop):
+            loop.finish_step()
+
+    wrap(module, "initialize", initialize)
+    wrap(module.DeepSpeedEngine, "backward", backward)
+    wrap(module.DeepSpeedEngine, "_take_model_step", step)
+    wrap(sys.modules["deepspeed.comm"], "barrier", barrier)

@@ -1,0 +1,107 @@
+"""A hand-written loop on a DeepSpeed engine, and the split that it needs.
+
+ZeRO frees a gradient only when its backward has ended, and stage 3 counts on one forward for each backward. So the
+parts first run without a graph, and the script gets leaves. When it calls `engine.backward`, each part runs again and
+goes back by itself with the gradients that arrived at those leaves.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from safelaunch.agent.adapters.handwritten.handwritten_loop import HandwrittenLoop
+from safelaunch.agent.remedies.micro_batch import Part
+from safelaunch.agent.remedies.stand_in import as_now, made_real
+from safelaunch.agent.runtime import rng
+from safelaunch.agent.runtime.batch import Batch, call
+from safelaunch.agent.runtime.patching import replaced
+from safelaunch.agent.step import outputs
+from safelaunch.agent.step.interceptor import Interceptor
+from safelaunch.agent.step.split import Split
+from safelaunch.core.rungs import Treatment
+
+
+class _Owed(Split):
+    """A split whose backward is still to come."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.leaves: dict[int, torch.Tensor] = {}
+
+    def gather(self, run: Callable[[Any], Any], wanted: Callable[[int, Any], bool]) -> list[Any]:
+        self.random, self.run = rng.capture(), as_now(run, self.strategy.memory.name)
+        with torch.no_grad():
+            joined = super().gather(run, wanted)
+        torch.clear_autocast_cache()  # the casts that were made without a graph
+        for place, value in enumerate(joined):
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                self.leaves[place] = value.requires_grad_()
+                joined[place] = value.clone()  # the script may change it in place
+        return joined
+
+    def share(self, part: Part, gradients: dict[int, torch.Tensor]) -> torch.Tensor:
+        """A loss whose gradient is this part's share."""
+        found, rows, counts = outputs.leaves(self.run(part.inputs())), list(part.rows), not part.is_filler
+        shares = {place: each[rows] * counts if each.ndim else each * part.weight for place, each in gradients.items()}
+        return sum((made_real(found[place]).nan_to_num() * share).sum() for place, share in shares.items())
+
+
+class _EngineInterceptor(Interceptor):
+    owed: tuple[_Owed, ...] = ()
+
+    def treated(self, batch: Batch, treatment: Treatment) -> Any:
+        if not (treatment.part_tokens and self.planner.weighting):
+            return super().treated(batch, treatment)
+        split = _Owed(self.executor, batch, treatment, has_loss=bool(self._has_loss))
+        self.parts, self.owed = [len(part.rows) for part in split.parts], (*self.owed, split)
+        return split.output(functools.partial(call, self.root))
+
+    def settle(self, backward: Callable[[torch.Tensor], Any], loss: torch.Tensor) -> None:
+        owed, self.owed = self.owed, ()
+        leaves = [leaf for split in owed for leaf in split.leaves.values()]
+        arrived = dict(zip(leaves, torch.autograd.grad(loss, leaves, retain_graph=True, allow_unused=True)))
+        given = [{p: arrived[leaf] for p, leaf in split.leaves.items() if arrived[leaf] is not None} for split in owed]
+        turns = [(split, part, each) for split, each in zip(owed, given) if each for part in split.turns]
+        now = rng.capture()
+        for count, (split, part, gradients) in enumerate(turns, 1):
+            if part is split.turns[0]:
+                rng.restore(split.random)  # for the same dropout
+            last = count == len(turns)
+            with self.executor.applied(split.treatment), self.strategy.part(last=last):
+                self.executor.worker.enter("forward")
+                share = split.share(part, gradients)
+                backward(share + loss if last else share)  # the loss may also reach parameters in its own way
+        if not turns:
+            backward(loss)
+        rng.restore(now)
+        self.planner.prove()
+
+
+class EngineLoop(HandwrittenLoop):
+    """In this loop, the script calls an engine's `backward` and `step`."""
+
+    framework = "deepspeed"
+    interceptor = _EngineInterceptor
+    trains: _EngineInterceptor
+
+    def stateful(self) -> list[Any]:
+        """The engine's checkpoint holds its own scheduler."""
+        return [each for each in super().stateful() if each is not self.root.lr_scheduler]
+
+    def backward(self, run: Callable[[Any], Any], loss: Any) -> Any:
+        if not (self.replay or self.trains.owed):
+            return run(loss)
+        if not self.replay:
+            with replaced(self, "_inside", True):
+                self.trains.settle(run, loss)
+            self.worker.enter(None)
+        return loss
+
+    def run_backward(self, run: Callable[[], None], roots: Any, *, simple: bool) -> None:
+        if self.trains.owed:
+            raise RuntimeError("micro_batch needs the script to call engine.backward(loss), and not loss.backward()")
+        super().run_backward(run, roots, simple=simple)

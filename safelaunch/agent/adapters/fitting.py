@@ -1,0 +1,87 @@
+"""What Lightning and Composer have in common: passes inside the optimizer's closure, and a resume from a loop state."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from safelaunch.agent.checkpoint import store
+from safelaunch.agent.checkpoint.loop_state import LoopState
+from safelaunch.agent.loop import Loop, following
+from safelaunch.agent.remedies.offload_optimizer import steps_one_by_one
+from safelaunch.agent.runtime import exits
+from safelaunch.agent.runtime.patching import wrapped
+from safelaunch.agent.runtime.worker import Worker
+
+
+class Saved:
+    """This is the checkpoint that an earlier attempt left for the loop that is about to begin, if any."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.name, self.receipt = store.next_loop(worker)
+        self.state = LoopState.read(Path(self.receipt.path)) if self.receipt else None
+
+
+class FittingLoop(Loop):
+    """This loop is a call of a framework's `fit`."""
+
+    def follow(self, patches: contextlib.ExitStack, saved: Saved, step: int, total_steps: int | None) -> None:
+        self.can.offer("half_weights", unless="the framework's precision setting decides the weights' type")
+        for optimizer in filter(_calls_closure_once, self.strategy.optimizers):
+            patches.enter_context(wrapped(optimizer, "step", _closure_first))
+        self.take_settings()
+        if saved.receipt and saved.state:
+            self.worker.enter("resume")
+            self.strategy.load(Path(saved.receipt.path))
+            self.take_notes(saved.receipt)
+            self.state, self.epoch, step = saved.state, saved.state.epoch, saved.receipt.step
+            self.state.restore_groups(self.strategy.optimizers)
+        self.check_agreement(step)
+        self.begin(saved.name, step, total_steps, saved.receipt.path if saved.receipt else None)
+
+    @contextlib.contextmanager
+    def passing_over(self) -> Iterator[None]:
+        """Batches that were trained on already. Their time is not that of a step."""
+        with self.worker.during("resume"):
+            yield
+        self._stepped_at = time.monotonic()
+
+
+def _calls_closure_once(optimizer: Any) -> bool:
+    return steps_one_by_one(optimizer) or type(optimizer).__module__.startswith(("composer.optim", "llmfoundry.optim"))
+
+
+def _closure_first(original: Callable[..., Any], closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+    """The hooks that move the optimizer's state have to see this step's gradients, and may be added by its redo."""
+    if closure is None:
+        return original(**options)
+    with torch.enable_grad():
+        loss = closure()
+    return original(closure=lambda: loss, **options)
+
+
+@contextlib.contextmanager
+def training(worker: Worker) -> Iterator[None]:
+    with _sigterm_held_back(worker), following(worker):
+        yield
+
+
+@contextlib.contextmanager
+def _sigterm_held_back(worker: Worker) -> Iterator[None]:
+    """The frameworks' own handlers end the process before it has saved."""
+    theirs = signal.getsignal(signal.SIGTERM)
+    if not callable(theirs) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGTERM, lambda number, frame: exits.stop_follows(worker) or theirs(number, frame))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, theirs)

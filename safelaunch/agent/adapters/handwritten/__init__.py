@@ -1,0 +1,103 @@
+"""Loops that people write themselves: on plain PyTorch, on Accelerate, or on a DeepSpeed engine.
+
+Once an optimizer exists, the first module that is called with gradients and holds some of its parameters is the model.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from safelaunch.agent.adapters.handwritten.sightings import Sightings
+from safelaunch.agent.runtime import anatomy
+from safelaunch.agent.runtime.patching import nothing, wrap, wrapped
+from safelaunch.agent.runtime.worker import Worker
+
+_MOST_LOOPS = 16  # in one process; more are the rounds of one training, such as a federated one
+
+
+class LoopFinder:
+    """The finder notices a hand-written loop, and tells it of the calls into torch that belong to no model."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker, self.seen = worker, Sightings()
+        self._looking: contextlib.ExitStack | None = None
+        self._depth = self._adoptions = 0
+        schedulers = torch.optim.lr_scheduler
+        for kind in (torch.optim.Optimizer, schedulers.LRScheduler, schedulers.ReduceLROnPlateau, torch.amp.GradScaler):
+            wrap(kind, "__init__", self._made)
+        wrap(torch.utils.data.DataLoader, "__iter__", self._iterate)
+        wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._fetch)
+
+    def _tell(self, event: str, *args: Any) -> None:
+        getattr(self.worker.loop, event, nothing)(*args)
+
+    def _made(self, original: Callable[..., None], made: Any, *args: Any, **kwargs: Any) -> None:
+        original(made, *args, **kwargs)
+        self.seen.made = [*(reference for reference in self.seen.made if reference()), weakref.ref(made)]
+        is_wanted = self.worker.may_find_loops and not (self.worker.adopted or self._adoptions > _MOST_LOOPS)
+        if isinstance(made, torch.optim.Optimizer) and is_wanted and not self._looking:
+            self._looking = contextlib.ExitStack()
+            self._looking.enter_context(wrapped(nn.Module, "__call__", self._call))
+
+    def _stop_looking(self) -> None:
+        if self._looking:
+            self._looking.close()
+        self._looking = None
+
+    def _iterate(self, original: Callable[..., Any], loader: Any) -> Any:
+        if not self.worker.adopted:
+            with self.worker.guard("loader"):
+                self.seen.loader_workers = max(self.seen.loader_workers, loader.num_workers)
+                with contextlib.suppress(TypeError):
+                    self.seen.loader_length = max(self.seen.loader_length, len(loader))
+                self._tell("loader_begins")
+        return original(loader)
+
+    def _fetch(self, original: Callable[..., Any], iterator: Any) -> Any:
+        self._tell("batch_begins")
+        return original(iterator)
+
+    def _call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or self._depth or not torch.is_grad_enabled():
+            return original(module, *args, **kwargs)
+        if self.worker.adopted or not self.worker.may_find_loops:
+            self._stop_looking()
+        else:
+            followed = getattr(getattr(self.worker.loop, "strategy", None), "optimizers", ())
+            fresh = [each for each in self.seen.alive(torch.optim.Optimizer) if each not in followed]
+            if not set(module.parameters()).isdisjoint(anatomy.stepped(fresh)):
+                self.adopt(module, fresh)
+        self._depth += 1
+        try:
+            return original(module, *args, **kwargs)
+        finally:
+            self._depth -= 1
+
+    def adopt(self, root: nn.Module, optimizers: list[Any], kind: Any = None) -> None:
+        """A new optimizer begins a new loop, and ends the one before."""
+        self._stop_looking()
+        from safelaunch.agent.adapters.handwritten.handwritten_loop import HandwrittenLoop
+
+        with self.worker.guard("adopting"):
+            if not self._adoptions:  # these run outside an optimizer's own hooks, to which the loop may add
+                register_optimizer_step_pre_hook(lambda each, *_: self._tell("optimizer_begins", each))
+                register_optimizer_step_post_hook(lambda each, *_: self._tell("optimizer_ends", each))
+            if isinstance(earlier := self.worker.loop, HandwrittenLoop):
+                earlier.end()
+                self.seen.others_train |= not set(earlier.strategy.parameters) <= set(root.parameters())
+            self._adoptions += 1
+            if self._adoptions <= _MOST_LOOPS:
+                (kind or HandwrittenLoop)(self.worker, root, optimizers, self.seen).attach()
+            else:
+                self.worker.tell("the script keeps making optimizers, so its steps are no longer followed")
+
+
+finder_of = functools.cache(LoopFinder)

@@ -1,0 +1,205 @@
+"""One call of `Trainer.fit`, followed and resumed.
+
+Lightning's own resume starts the loader again from its first batch. Here the epoch that was under way begins again
+as it did then, its batches are passed over, and the counters are set as they were saved.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from safelaunch.agent.adapters import fitting
+from safelaunch.agent.adapters.lightning.lightning_loop import HOOKED, LightningLoop
+from safelaunch.agent.runtime import rng
+from safelaunch.agent.runtime.patching import wrapped
+from safelaunch.agent.runtime.worker import Worker
+
+
+class LightningHooks:
+    """These hooks tell a loop where `fit` has got to, and take `fit` back to a loop state."""
+
+    loop: LightningLoop
+
+    def __init__(self, worker: Worker, trainer: Any, patches: contextlib.ExitStack) -> None:
+        self.worker, self.trainer, self.patches = worker, trainer, patches
+        self.fit, self.batches = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self.package = type(self.fit).__module__.rpartition(".loops")[0]
+        self.call = importlib.import_module(f"{self.package}.trainer.call")
+        self.saved = fitting.Saved(worker)
+        self.owed = self.saved.state.counters if self.saved.state else {}  # until the loop is back at it
+        self.saved_epoch = self.saved.state.epoch if self.saved.state else {}
+        self.fetched = 0  # in this epoch
+        self._at_iter: list[dict[str, Any]] = []
+        self._pending = False  # there are gradients that no step has used
+        self._hook(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self.restore_callbacks)
+        self._hook(self.fit, "run", self.run)
+
+    def _hook(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
+        self.patches.enter_context(wrapped(owner, name, hook))
+
+    def restore_callbacks(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Where Lightning does so: a callback may add parameter groups before the optimizer's state is loaded."""
+        original(*args, **kwargs)
+        trainer, receipt = self.trainer, self.saved.receipt
+        if receipt is None:
+            return
+        if Path(receipt.path, HOOKED).exists():
+            hooked = torch.load(Path(receipt.path, HOOKED), map_location="cpu", weights_only=False)
+            self.call._call_lightning_module_hook(trainer, "on_load_checkpoint", hooked)
+            self.call._call_callbacks_on_load_checkpoint(trainer, hooked)
+        self.call._call_callbacks_load_state_dict(trainer, self.owed)
+        if self.owed["datamodule"]:
+            trainer.datamodule.load_state_dict(self.owed["datamodule"])
+
+    def run(self, original: Callable[[], None]) -> None:
+        with fitting.training(self.worker):
+            self._hook(importlib.import_module(f"{self.package}.utilities").CombinedLoader, "__iter__", self.iterate)
+            if self.owed:
+                self._set_progress(self.saved_epoch["progress"] if self.owed["fetched"] else self.owed["progress"])
+            self.fit.setup_data()
+            with self.worker.vital("Lightning", resuming=bool(self.saved.receipt)):
+                self._begin()
+            original()
+
+    def _begin(self) -> None:
+        trainer = self.trainer
+        self.loop = loop = LightningLoop(self.worker, trainer)
+        per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+        by_epochs = (trainer.max_epochs or 0) * math.ceil(per_epoch) if math.isfinite(per_epoch) else 0
+        total = min((limit for limit in (trainer.max_steps, by_epochs) if limit > 0), default=None)
+        loop.follow(self.patches, self.saved, trainer.global_step, total)
+        if self.owed:
+            self._restore()
+        if loop.opaque:
+            self.patches.enter_context(register_optimizer_step_pre_hook(self.before_update))
+        else:
+            self._hook(self.batches.automatic_optimization, "_make_closure", loop.steps.closure)
+        self._hook(self.fit, "on_advance_start", self.begin_epoch)
+        self._hook(self.batches, "on_run_start", self.enter_epoch)
+        self._hook(self.batches, "advance", self.advance)
+        self._hook(trainer._logger_connector, "on_batch_start", self.begin_batch)
+        self._hook(self.batches, "on_advance_end", self.validate)
+        self._hook(self.fit, "on_advance_end", self.end_epoch)
+
+    def before_update(self, optimizer: Any, *_: Any) -> None:
+        if optimizer in self.loop.strategy.optimizers:
+            self.loop.before_update()
+
+    def _progress(self) -> dict[str, Any]:
+        return {"epochs": self.fit.epoch_progress.state_dict(), "batches": self.batches.state_dict()}
+
+    def _set_progress(self, progress: dict[str, Any]) -> None:
+        self.fit.epoch_progress.load_state_dict(progress["epochs"])
+        self.batches.load_state_dict(progress["batches"])
+        inner = (self.batches.val_loop, self.batches.automatic_optimization, self.batches.manual_optimization)
+        for each in (self.fit, self.batches, *inner):
+            each.on_iteration_done()  # so that Lightning does not take this for a restart of its own
+
+    def _random(self) -> list[dict[str, Any]]:
+        return [rng.capture(loader) for loader in self.fit._combined_loader.flattened]
+
+    def _set_random(self, states: list[dict[str, Any]]) -> None:
+        for state, loader in zip(states, self.fit._combined_loader.flattened):
+            rng.restore(state, loader)
+
+    def _note_state(self, *, validated: bool) -> None:
+        trainer = self.trainer
+        if "resume" in self.loop.can and not self._pending:
+            self.loop.note_state(
+                self._random(),
+                progress=self._progress(),
+                fetched=self.fetched,
+                validated=validated,
+                stops=trainer.should_stop,
+                schedulers=[config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+                precision=trainer.precision_plugin.state_dict(),
+                callbacks=self.call._call_callbacks_state_dict(trainer),
+                datamodule=trainer.datamodule and trainer.datamodule.state_dict(),
+                metrics=dict(trainer._logger_connector._callback_metrics),
+            )
+
+    def _restore(self) -> None:
+        trainer, saved = self.trainer, self.owed
+        for config, state in zip(trainer.lr_scheduler_configs, saved["schedulers"]):
+            config.scheduler.load_state_dict(state)
+        trainer.precision_plugin.load_state_dict(saved["precision"])
+        trainer._logger_connector._callback_metrics.update(saved["metrics"])
+        trainer.should_stop = saved["stops"] and not saved["fetched"]
+
+    def iterate(self, original: Callable[[Any], Any], loaders: Any) -> Any:
+        """A loader with workers draws its order here, and one without when the first batch is asked for."""
+        if loaders is self.fit._combined_loader:
+            if self.owed and self.owed["fetched"]:
+                self._set_random(self.saved_epoch["at_iter"])
+            self._at_iter = self._random()
+        return original(loaders)
+
+    def begin_epoch(self, original: Callable[[], None]) -> None:
+        if self.owed and not self.owed["fetched"]:
+            self._set_random(self.loop.state.random)
+            self.owed = {}
+        self.loop.epoch = {"progress": self._progress(), "first_batch": None}
+        original()
+
+    def enter_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        original(fetcher)
+        saved, loop, self.owed, self.fetched = self.owed, self.loop, {}, 0
+        if not saved:
+            loop.epoch.update(at_iter=self._at_iter, at_first=self._random())
+            return
+        loop.epoch = self.saved_epoch
+        self._set_random(loop.epoch["at_first"])
+        with loop.passing_over():
+            for self.fetched in range(1, saved["fetched"] + 1):
+                self.worker.enter("resume")
+                batch = next(fetcher, [None])[0]
+                if self.fetched == 1:
+                    loop.check_order(batch)
+        self._set_progress(saved["progress"])
+        self._set_random(loop.state.random)
+        loop.state.restore_groups(loop.strategy.optimizers)
+        self.trainer.should_stop = saved["stops"]
+        if not saved["validated"]:
+            self.batches.on_advance_end(fetcher)
+
+    def advance(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        self.worker.enter("data")
+        loop, ready = self.loop, self.batches.batch_progress.total.ready
+        with wrapped(self.trainer.precision_plugin, "convert_input", self._note_first):
+            try:
+                original(fetcher)
+            finally:
+                self.fetched += self.batches.batch_progress.total.ready - ready
+        self._pending = self.trainer.global_step == loop.status.step
+        if not self._pending:
+            self._note_state(validated=False)
+            loop.step_ended(self.trainer.global_step)
+
+    def _note_first(self, original: Callable[[Any], Any], batch: Any) -> Any:
+        if not self.fetched:
+            self.loop.note_first_batch(batch)
+        return original(batch)
+
+    def begin_batch(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self.worker.enter("forward" if self.trainer.training else "eval")
+        original(*args, **kwargs)
+
+    def validate(self, original: Callable[[Any], None], fetcher: Any) -> None:
+        original(fetcher)
+        self._note_state(validated=True)
+        if not self._pending:
+            self.loop.between_steps()
+
+    def end_epoch(self, original: Callable[[], None]) -> None:
+        with self.worker.during("save"):
+            original()
+        self.fetched = 0
+        self._note_state(validated=True)

@@ -1,0 +1,65 @@
+"""Lightning's Trainer as a loop: what it can do, and its checkpoint."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from safelaunch.agent.adapters import fitting
+from safelaunch.agent.adapters.lightning.steps import Steps
+from safelaunch.agent.checkpoint import tensors
+from safelaunch.agent.checkpoint.past import Save
+from safelaunch.agent.runtime.patching import replaced
+from safelaunch.agent.runtime.worker import Worker
+
+HOOKED = "hooked.pt"  # the checkpoint as the job's own hooks see it, less the optimizers
+
+
+class LightningLoop(fitting.FittingLoop):
+    """This loop is a Lightning Trainer's."""
+
+    framework = "lightning"
+
+    def __init__(self, worker: Worker, trainer: Any) -> None:
+        self.scope = type(trainer.fit_loop).__module__.rpartition(".loops")[0]  # either of its package names
+        super().__init__(worker, trainer.model, list(trainer.optimizers), Path(trainer.default_root_dir, "checkpoints"))
+        self.trainer = trainer
+        kind, _, manner = str(trainer.precision).partition("-")
+        self.status.facts.update(
+            accumulation=trainer.accumulate_grad_batches,
+            loader_workers=getattr(trainer.train_dataloader, "num_workers", 0),
+            mixed_precision={"16": "fp16"}.get(kind, kind) if manner == "mixed" else None,
+        )
+        self.strategy.compiled |= trainer.lightning_module._compiler_ctx is not None
+        owners = (*trainer.callbacks, trainer.lightning_module)
+        self._is_hooked = not self.strategy.sharded and any(_overrides(owner, "on_save_checkpoint") for owner in owners)
+        self.status.may_run_ahead &= not self._is_hooked  # its hooks are not called for a save that may never come
+        self.steps = Steps(self, trainer)
+        self.withdraw_batches(self.opaque or _why_opaque(trainer))
+        if trainer.strategy.handles_gradient_accumulation:
+            self.withdraw_checkpoints(self.opaque)
+
+    def saver(self, save_tensors: Save) -> Save:
+        trainer, save_state = self.trainer, super().saver(save_tensors)
+
+        def save(path: Path, shared: bool) -> None:
+            save_state(path, shared)
+            if shared and self._is_hooked:
+                with replaced(trainer.strategy, "optimizer_state", lambda _: {}):
+                    tensors.write(trainer._checkpoint_connector.dump_checkpoint(False), path / HOOKED)
+
+        return save
+
+
+def _overrides(owner: Any, hook: str) -> bool:
+    return not getattr(owner, hook).__module__.endswith((".core.hooks", ".callbacks.callback"))
+
+
+def _why_opaque(trainer: Any) -> str | None:
+    if trainer.strategy.handles_gradient_accumulation:
+        return f"{type(trainer.strategy).__name__} runs the step itself"
+    if not trainer.lightning_module.automatic_optimization:
+        return "training_step steps the optimizers itself"
+    if "DataLoaderIter" in type(trainer.fit_loop._data_fetcher).__name__:
+        return "training_step fetches its batches itself"
+    return None

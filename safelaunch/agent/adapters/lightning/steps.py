@@ -1,0 +1,120 @@
+"""The steps of training and evaluation in parts, with the logs and the outputs of the whole batch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from safelaunch.agent.loop import Loop
+from safelaunch.agent.runtime.patching import nothing, replaced
+from safelaunch.agent.step import backward
+from safelaunch.agent.step.any_batch import AnyBatch, Traces
+
+
+class Steps:
+    """These stand in for the module's steps, and hand their batches to the loop."""
+
+    def __init__(self, loop: Loop, trainer: Any) -> None:
+        self.loop, self.trainer, self.module = loop, trainer, trainer.lightning_module
+        kind = getattr(sys.modules.get("torchmetrics"), "Metric", ())
+        self.metrics = [module for module in self.module.modules() if isinstance(module, kind)]
+
+    def closure(self, original: Callable[..., Any], kwargs: dict[str, Any], optimizer: Any, index: int) -> Any:
+        closure = original(kwargs, optimizer, index)
+        closure.closure = functools.partial(self._train, closure._zero_grad_fn, closure._backward_fn, kwargs, optimizer)
+        return closure
+
+    def _train(self, zero_grad: Any, run_backward: Any, kwargs: dict[str, Any], optimizer: Any) -> Any:
+        automatic = self.trainer.fit_loop.epoch_loop.automatic_optimization
+        whole, results = AnyBatch(kwargs["batch"]), self.trainer._results
+        # Lightning clears the gradients between forward and backward. The hook keeps that place; the clearing cannot.
+        owed = [automatic._on_before_zero_grad] if zero_grad else []
+        with replaced(automatic, "_on_before_zero_grad", nothing):
+            (zero_grad or nothing)()
+
+        def run(part: Any) -> Any:
+            with self._recorded(whole, part, results) as made:
+                result = automatic._training_step({**kwargs, "batch": whole.unpack(part)})
+                while owed and part is whole.whole:
+                    owed.pop()(optimizer)
+                if result.closure_loss is not None and run_backward and torch.is_grad_enabled():
+                    run_backward(result.closure_loss)
+                made.update(result.extra if result.loss is not None else {None: None})
+            return 0.0 if result.loss is None else result.loss
+
+        with torch.enable_grad():
+            loss = self.loop.train(whole.batch, whole.whole, run)
+        while owed:
+            owed.pop()(optimizer)
+        outputs = _log(whole, results)
+        if not self.trainer.fit_loop._should_accumulate():
+            self.loop.before_update()
+        return automatic.output_result_cls(None if None in outputs else loss, extra=outputs)
+
+    def evaluate(self, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
+        whole, results, start = AnyBatch(batch), self.trainer._results, self._traces()
+
+        def run(part: Any) -> tuple[Any]:
+            weight, weighting, rows = backward.state.weight, self.loop.evaluation.planner.weighting, whole.rows(part)
+            if weight is None:  # not a trial
+                weight = weighting.of(whole.batch, rows) if weighting else 1
+                if part is not batch and 0 in rows:  # a redo begins with the first row again
+                    start.undo()
+                    whole.forget()
+            with backward.weighted(weight), self._recorded(whole, part, results) as made:
+                output = step(whole.unpack(part), *args)
+                made.update(output if isinstance(output, Mapping) else {None: output})
+            numbers = {name: value for name, value in made.items() if torch.is_tensor(value) and value.numel() == 1}
+            names = sorted(numbers, key=lambda name: "loss" not in str(getattr(name, "name", name)))
+            return (numbers[names[0]] if names else None,)
+
+        self.loop.evaluate(whole.batch, batch, run)
+        outputs = _log(whole, results)
+        return outputs.get(None, outputs)
+
+    def _traces(self) -> Traces:
+        return Traces(self.metrics, (value for value in vars(self.module).values() if type(value) is list))
+
+    @contextlib.contextmanager
+    def _recorded(self, whole: AnyBatch, part: Any, results: Any) -> Iterator[dict[Any, Any]]:
+        """`self.log` is put off until the batch is through, since it may reduce across the ranks."""
+        made: dict[Any, Any] = {}
+
+        def log(fx: str, name: str, value: Any, **options: Any) -> None:
+            made[_Logged(fx, name, options)] = value.detach() if torch.is_tensor(value) else value
+
+        with (
+            self._traces().kept_if(whole.counts(part)),
+            replaced(results, "log", torch.compiler.disable(log) if self.loop.strategy.compiled else log),
+        ):
+            yield made
+        whole.keep(part, made)
+
+
+@dataclass(frozen=True)
+class _Logged:
+    fx: str
+    name: str
+    options: dict[str, Any] = field(compare=False)
+
+
+def _log(whole: AnyBatch, results: Any) -> dict[Any, Any]:
+    """Returns what the step gave back besides."""
+    outputs = {}
+    for key in whole.names():
+        if not isinstance(key, _Logged):
+            outputs[key] = whole.joined(key)
+            continue
+        value, options, pieces = whole.joined(key), key.options, whole.pieces(key)
+        if len(pieces) > 1 and torch.is_tensor(value):
+            reduce = getattr(options["reduce_fx"], "__name__", options["reduce_fx"])
+            value = getattr(torch, reduce)(torch.stack(pieces)) if reduce in ("sum", "max", "min") else value
+            options = {**options, "batch_size": options["batch_size"] and whole.batch.rows}
+        results.log(key.fx, key.name, value, **options)
+    return outputs

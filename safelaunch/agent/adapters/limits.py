@@ -1,0 +1,34 @@
+"""`--memory-limit`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from safelaunch.agent.runtime import cap, device
+from safelaunch.agent.runtime.patching import wrap
+from safelaunch.agent.runtime.worker import Worker
+
+
+def install(worker: Worker, _: Any) -> None:
+    size, share = worker.policy.memory_limit_bytes, worker.policy.memory_limit_share
+    if not (size or share):
+        return
+    if not worker.plan.gpu:
+        cap.lower_to(size or int((share or 1) * cap.machine()))
+        return
+
+    def set_device(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        device.limit_card(torch.cuda.current_device(), worker.policy)
+
+    def limit_first() -> None:
+        """A rank has not chosen its card yet when CUDA starts."""
+        device.limit_card(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count(), worker.policy)
+
+    # Only the cards in use, since capping another makes a context on it. A loop adds those that its model is on.
+    torch.cuda._lazy_call(limit_first)
+    wrap(torch.cuda, "set_device", set_device)

@@ -1,0 +1,47 @@
+"""What holds for any script that imports torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from safelaunch.agent.adapters.handwritten import finder_of
+from safelaunch.agent.runtime.patching import wrap
+from safelaunch.agent.runtime.worker import Worker
+from safelaunch.agent.step import backward
+
+
+def install(worker: Worker, _: Any) -> None:
+    backward.install(worker)
+    worker.able.add("allocator")
+    if "allocator" in worker.settings:
+        worker.in_force["allocator"] = worker.settings["allocator"]
+    if {"loader_workers", "no_pinning"} & worker.settings.keys():
+        from safelaunch.agent.remedies import loaders
+
+        loaders.apply(worker)
+    if not worker.plan.gpu:
+        worker.able.add("offload_weights")
+        if "offload_weights" in worker.settings:
+            from safelaunch.agent.remedies import offload_weights
+
+            offload_weights.from_the_start(worker)
+    _make_way_for_saves(worker)
+    finder_of(worker)
+
+
+def _make_way_for_saves(worker: Worker) -> None:
+    def save(original: Callable[..., None], obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            return original(obj, f, *args, **kwargs)
+        except (OSError, RuntimeError) as error:
+            loop: Any = worker.loop
+            is_theirs = loop and isinstance(f, (str, Path)) and not Path(f).resolve().is_relative_to(loop.status.store)
+            if not (is_theirs and loop.checkpoints.store.gives_way_to(error)):
+                raise
+        return original(obj, f, *args, **kwargs)
+
+    wrap(torch, "save", save)

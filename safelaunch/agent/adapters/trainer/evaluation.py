@@ -1,0 +1,77 @@
+"""Evaluation in smaller batches, with the same losses, logits and metrics."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from safelaunch.agent.adapters.trainer.trainer_loop import TrainerLoop
+from safelaunch.agent.runtime.patching import replaced, wrap, wrapped
+from safelaunch.agent.runtime.worker import Worker
+
+
+def install(worker: Worker, trainer_class: Any) -> None:
+    counts_labels = "_get_num_items_in_batch" in trainer_class.prediction_step.__code__.co_names
+
+    def evaluation_loop(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        worker.hello()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(worker.during("eval"))
+            stack.enter_context(worker.adopting())
+            if "eval_on_host" in worker.settings:
+                stack.enter_context(replaced(trainer.args, "eval_accumulation_steps", 1))
+                worker.in_force["eval_on_host"] = True
+            evaluation = _Evaluation(worker, trainer, counts_labels=counts_labels)
+            stack.enter_context(wrapped(trainer, "prediction_step", evaluation.step))
+            if trainer.preprocess_logits_for_metrics:
+                stack.enter_context(wrapped(trainer, "preprocess_logits_for_metrics", evaluation.preprocess))
+            return original(trainer, *args, **kwargs)
+
+    wrap(trainer_class, "evaluation_loop", evaluation_loop)
+
+
+class _Evaluation:
+    def __init__(self, worker: Worker, trainer: Any, *, counts_labels: bool) -> None:
+        self.worker, self.trainer, self.counts_labels = worker, trainer, counts_labels
+        self._loop: TrainerLoop | None = None
+        self._tried = self._preprocessed = False
+
+    def loop(self, model: Any) -> TrainerLoop | None:
+        if not self._tried:
+            self._tried, running = True, self.worker.loop
+            if isinstance(running, TrainerLoop) and running.trainer is self.trainer:
+                self._loop = running
+            with self.worker.guard("evaluation"):
+                self._loop = self._loop or TrainerLoop(self.worker, self.trainer, model)
+        return self._loop
+
+    def step(self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self.worker.enter("eval")
+        loop, trainer = self.loop(model), self.trainer
+        generates = getattr(trainer.args, "predict_with_generate", False)
+        if loop is None or loop.opaque or generates or not isinstance(inputs, Mapping):
+            return original(model, inputs, *args, **kwargs)
+        if loop.replicas and isinstance(model, nn.DataParallel):
+            with loop.replicas[1].around(model):
+                return original(model, inputs, *args, **kwargs)
+
+        def run(part: Any) -> Any:
+            loss, logits, labels = original(model, part, *args, **kwargs)
+            # Scripts reduce the logits here, and the sooner that happens the less is held.
+            self._preprocessed = False
+            if part is not inputs and logits is not None and trainer.preprocess_logits_for_metrics:
+                logits, self._preprocessed = trainer.preprocess_logits_for_metrics(logits, labels), True
+            return loss, logits, labels
+
+        with contextlib.ExitStack() as stack:
+            if self.counts_labels:  # that gathers across the ranks, so it is done once, and for the whole batch
+                counted = trainer._get_num_items_in_batch([inputs], trainer.args.device)
+                stack.enter_context(replaced(trainer, "_get_num_items_in_batch", lambda *_, **__: counted))
+            return loop.evaluate(loop.batch(inputs), inputs, run)
+
+    def preprocess(self, original: Callable[..., Any], logits: Any, labels: Any) -> Any:
+        done, self._preprocessed = self._preprocessed, False
+        return logits if done else original(logits, labels)

@@ -1,0 +1,192 @@
+"""Takes a Trainer back to where a checkpoint was written. Its own resume gets the position wrong in several cases."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from safelaunch.agent.adapters.trainer.trainer_loop import TrainerLoop
+from safelaunch.agent.checkpoint import store
+from safelaunch.agent.checkpoint.loop_state import own_or_any
+from safelaunch.agent.runtime import identity, rng
+from safelaunch.agent.runtime.patching import nothing, replaced, wrapped
+from safelaunch.agent.runtime.worker import Worker
+from safelaunch.core import interruptions
+
+
+def fetches_windows(trainer: Any) -> bool:
+    """Before 4.46, it takes one batch at a time, and a window may begin in one epoch and end in the next."""
+    return hasattr(trainer, "get_batch_samples")
+
+
+class _Step(int):
+    """Trainer derives its position by dividing the step by an epoch length that may be wrong. This knows better."""
+
+    notes: dict[str, Any]
+
+    def __floordiv__(self, _: int) -> int:
+        return self.notes["epoch"]
+
+    def __mod__(self, _: int) -> Any:
+        return _Windows(self.notes["windows"])
+
+
+class _Windows(float):
+    def __mul__(self, accumulation: float) -> int:
+        return round(float(self) * accumulation)
+
+
+class Resumption:
+    """A resumption chooses the checkpoint that one call of `train` begins from, and steers the Trainer's load of it."""
+
+    def __init__(
+        self, worker: Worker, trainer: Any, module: Any, asked: Any, make_loop: Callable[[], TrainerLoop]
+    ) -> None:
+        self.worker, self.trainer, self.module, self._make_loop = worker, trainer, module, make_loop
+        self.name, self.receipt = store.next_loop(worker)
+        self.path = self.receipt.path if self.receipt else self._origin(asked)
+        self.owed: tuple[str, ...] = tuple(self.receipt.notes["owed"]) if self.receipt else ()
+        self._mid_epoch = bool(self.receipt and self.receipt.notes["windows"])
+        self._in_resumed_epoch = False
+        self._shortened: tuple[int, int] | None = None  # the epoch's length as the Trainer was told, and as it is
+        self._for_now = contextlib.ExitStack()
+
+    @property
+    def _loader(self) -> Any:
+        return self.trainer.callback_handler.train_dataloader
+
+    def _origin(self, asked: Any) -> Any:
+        """What the first attempt began from. Left to itself, a script might now pick a checkpoint that is torn."""
+        note = self.worker.folder.receipts / self.name / f"origin-{identity.place()[0]}.json"
+        with interruptions.suppress(OSError, ValueError):
+            return json.loads(note.read_text())
+        if asked is True:
+            asked = self.module.get_last_checkpoint(self.trainer.args.output_dir) or True
+        origin = asked if asked is True else str(asked) if asked else None
+        with interruptions.suppress(OSError):
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.write_text(json.dumps(origin))
+        return origin
+
+    def prepare(self, patches: contextlib.ExitStack) -> Any:
+        trainer, module, receipt = self.trainer, self.module, self.receipt
+        patches.enter_context(self._for_now)
+        if self.path:
+            self.worker.enter("resume")
+            patches.enter_context(wrapped(trainer, "_load_optimizer_and_scheduler", self._load_state))
+        if receipt:
+            self._for_now.enter_context(wrapped(module.TrainerState, "load_from_json", self._load_position))
+            patches.enter_context(replaced(trainer.args, "ignore_data_skip", False))
+            patches.enter_context(wrapped(module, "skip_first_batches", self._skip))
+        if receipt and receipt.ours:
+            self._for_now.enter_context(replaced(trainer, "_load_from_checkpoint", nothing))
+            patches.enter_context(wrapped(trainer, "_load_rng_state", self._load_random))
+        return self.path
+
+    def _load_position(self, original: Callable[..., Any], path: str) -> Any:
+        assert self.receipt
+        state, trainer = original(path), self.trainer
+        state.global_step = _Step(state.global_step)
+        state.global_step.notes = self.receipt.notes
+        # The stored flags are those of the rank that wrote it, and the count of evaluations without gain goes on.
+        state.is_local_process_zero = trainer.is_local_process_zero()
+        state.is_world_process_zero = trainer.is_world_process_zero()
+        for callback in trainer.callback_handler.callbacks:
+            saved = state.stateful_callbacks.get(type(callback).__name__)
+            vars(callback).update(saved.get("attributes", {}) if isinstance(saved, dict) else {})
+        return state
+
+    def _load_state(self, original: Callable[..., None], path: str) -> None:
+        trainer, scaler = self.trainer, Path(path, "scaler.pt")
+        with self.worker.vital("Trainer", resuming=bool(self.receipt)):
+            loop = self._make_loop()  # its offload takes the optimizer's state
+        if self.receipt and self.receipt.ours and not trainer.is_deepspeed_enabled:
+            loop.strategy.load(Path(path))
+            trainer.lr_scheduler.load_state_dict(torch.load(Path(path, "scheduler.pt"), weights_only=False))
+            if scaler.exists():  # older releases do not read it
+                trainer.accelerator.scaler.load_state_dict(torch.load(scaler, weights_only=False))
+        elif "resume_via_host" in self.worker.settings:
+            with wrapped(
+                torch, "load", lambda load, *args, **options: load(*args, **options | {"map_location": "cpu"})
+            ):
+                original(path)
+            self.worker.in_force["resume_via_host"] = True
+        else:
+            original(path)
+
+    def _load_random(self, original: Callable[..., None], path: str) -> None:
+        state, _ = own_or_any(self._make_loop().random_file(Path(path)), "rng_state*.pth")
+        rng.restore({**state, "cuda": state["cuda"][0]} if isinstance(state.get("cuda"), list) else state)
+
+    def _skip(self, original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if any(flag.endswith("_stop") for flag in self.owed):  # the step was the last of its epoch, or of the run
+            return []
+        skipping = original(loader, *args, **kwargs)
+        if hasattr(loader, "iteration"):  # older releases of accelerate forget the epoch, and shuffle as in the first
+            skipping.iteration = loader.iteration
+        return skipping
+
+    def settle(self, loop: TrainerLoop) -> None:
+        """The Trainer has loaded all that it knows of."""
+        self._for_now.close()
+        args, step, receipt = self.trainer.args, self.trainer.state.global_step, self.receipt
+        loop.advance(rng.capture())
+        loop.check_agreement(step)
+        if not step or "resume" not in loop.can:
+            return
+        length = len(self._loader) if self.module.has_length(self._loader) else None
+        is_old = "steps_skipped" in self.module.Trainer._inner_training_loop.__code__.co_varnames  # up to 4.56
+        accumulation = args.gradient_accumulation_steps
+        if receipt is None:  # from a checkpoint that the user named
+            per_epoch = (
+                max(1, (length + (accumulation - 1) * (not is_old)) // accumulation) if length else args.max_steps
+            )
+            loop.advance(epoch=step // per_epoch, windows=0 if args.ignore_data_skip else step % per_epoch)
+            self._mid_epoch = True
+            return
+        loop.advance(epoch=receipt.notes["epoch"], windows=receipt.notes["windows"], owed=self.owed)
+        loop.take_notes(receipt)
+        told = (length or 0) - receipt.notes["windows"] * accumulation
+        if self._mid_epoch and is_old and fetches_windows(self.trainer) and length and told > 0:
+            # It counts a resumed epoch's batches from nought, and so would miss its last, short window.
+            self._shortened, loader = (told, length), self._loader
+            self._for_now.enter_context(
+                replaced(self.module, "len", lambda each: told if each is loader else len(each))
+            )
+
+    def correct(self, state: Any, epoch: int) -> None:
+        if self._shortened and self._in_resumed_epoch:
+            told, true = self._shortened
+            state.epoch = epoch + round((state.epoch - epoch) * told) / true
+
+    def reenter_epoch(self, loop: TrainerLoop, epoch: int) -> bool:
+        """True if the epoch that begins had been begun before. It gets the same order as then."""
+        self._for_now.close()
+        loader, self._in_resumed_epoch, self._mid_epoch = self._loader, self._mid_epoch, False
+        if not self._in_resumed_epoch:
+            if self.receipt and epoch == self.receipt.notes["epoch"]:
+                rng.restore_loader(self.receipt.notes["generators"], loader)
+            return False
+        own, pattern = loop.epoch_file(epoch, loop.status.rank), loop.epoch_file(epoch, "*").name
+        began, is_own = own_or_any(own, pattern) if any(own.parent.glob(pattern)) else ({}, False)
+        loop.epoch = began if is_own else {"random": began.get("random") or rng.capture(loader), "first_batch": None}
+        if self.receipt and self.module.has_length(loader):
+            rng.restore(loop.epoch["random"], loader)
+            getattr(loader, "set_epoch", nothing)(epoch)
+            loop.check_order(next(iter(loader), None))
+            getattr(loader, "end", nothing)()
+        rng.restore(loop.epoch["random"], loader)
+        loop.advance()
+        return True
+
+    def leave_epoch(self, loop: TrainerLoop | None, control: Any) -> None:
+        if self._in_resumed_epoch and loop and loop.status.step == loop.status.first_step and self.receipt:
+            # The Trainer takes an epoch with nothing left for an empty one.
+            control.should_training_stop = "should_training_stop" in self.owed
+            self.trainer._load_rng_state(self.path)
+        self.owed, self._in_resumed_epoch = (), False

@@ -1,0 +1,143 @@
+"""A Trainer as a loop: what it can do, and its checkpoint, which is in the Trainer's own format."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from safelaunch.agent.checkpoint import tensors
+from safelaunch.agent.checkpoint.loop_state import LoopState
+from safelaunch.agent.checkpoint.past import Save, mapped
+from safelaunch.agent.loop import Loop
+from safelaunch.agent.runtime import rng
+from safelaunch.agent.runtime.batch import Batch
+from safelaunch.agent.runtime.patching import nothing, replaced
+from safelaunch.agent.runtime.worker import Worker
+from safelaunch.agent.step.replicas import ReplicaInterceptor
+
+# Their collators stack the chosen rows on the rejected ones.
+_PAIRED = {"DPOTrainer", "RewardTrainer", "CPOTrainer", "ORPOTrainer"}
+
+
+class TrainerLoop(Loop):
+    """This loop is a Trainer's. Its counters also go into each receipt, since the job's own saves need them.
+
+    They are the `epoch`, the `windows` of batches that are done in this one, the flags of the Trainer's control
+    that are `owed` an answer, and the loader's own `generators` between two epochs.
+    """
+
+    framework = scope = "transformers"
+
+    def __init__(self, worker: Worker, trainer: Any, model: Any) -> None:
+        args, optimizers = trainer.args, [trainer.optimizer] if trainer.optimizer else []
+        super().__init__(worker, model, optimizers, Path(args.output_dir))
+        self.trainer, self.state = trainer, LoopState({"epoch": 0, "windows": 0, "owed": (), "generators": ()})
+        flag = "--activation_checkpointing" if "activation_checkpointing" in vars(args) else "--gradient_checkpointing"
+        self.status.facts.update(
+            micro_batch=args.per_device_train_batch_size,
+            accumulation=args.gradient_accumulation_steps,
+            eval_batch=args.per_device_eval_batch_size,
+            loader_workers=args.dataloader_num_workers,
+            mixed_precision="bf16" if args.bf16 else "fp16" if args.fp16 else None,
+            checkpointing_flag=flag,
+            sharding_asked="--fsdp" if args.fsdp else None,
+        )
+        self._paired = bool(_PAIRED & {base.__name__ for base in type(trainer).__mro__})
+        self.withdraw_batches(self.opaque or _why_opaque(trainer))
+        if args.fp16 or self.strategy.sharded:
+            self.can.offer("half_weights", unless="it does not go with fp16 or a sharded model")
+        self.replicas: tuple[ReplicaInterceptor, ...] = ()  # for training and for evaluation, under DataParallel
+        if self.strategy.data_parallel and not self.opaque:
+            self.replicas = tuple(ReplicaInterceptor(each, model) for each in (self.training, self.evaluation))
+            self.can.offer("split_reruns")
+
+    def run_backward(self, run: Callable[[], None], roots: Any, *, simple: bool) -> None:
+        return self.replicas[0].backward(run, roots, simple=simple) if self.replicas else run()
+
+    def batch(self, inputs: Mapping[str, Any]) -> Batch:
+        return Batch(inputs, 2 if self._paired and "input_ids" in inputs else 1)
+
+    @contextlib.contextmanager
+    def trial(self) -> Iterator[None]:
+        """A subclass may count tokens or collect metrics in each pass."""
+        tallies = {k: v for k, v in vars(self.trainer).items() if k.startswith("_") and isinstance(v, (dict, int))}
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(replaced(self.trainer.accelerator, "backward", nothing))
+            for name, value in tallies.items():
+                stack.enter_context(replaced(self.trainer, name, mapped(value, lambda leaf: leaf)))
+            yield
+
+    def advance(self, random: Any = None, **changes: Any) -> None:
+        self.state = LoopState({**self.state.counters, **changes}, random or self.state.random, self.epoch)
+
+    def notes(self, **position: Any) -> Callable[[], dict[str, Any]]:
+        return super().notes(**self.state.counters)
+
+    def saver(self, save_tensors: Save) -> Save:
+        trainer, state, status = self.trainer, self.state, self.status
+        schedule = trainer.lr_scheduler.state_dict() if hasattr(trainer.lr_scheduler, "state_dict") else None
+        theirs, logged = self._trainer_state(), len(trainer.state.log_history)
+
+        def save(path: Path, shared: bool) -> None:
+            random = dict(state.random)
+            if "cuda" in random and status.world > 1:  # Trainer reads one state for each of the node's devices
+                random["cuda"] = [random["cuda"]] * torch.cuda.device_count()
+            tensors.write(random, self.random_file(path))
+            self.save_epoch(state)
+            save_tensors(path, shared)
+            if not shared:
+                return
+            if schedule is not None:
+                tensors.write(schedule, path / "scheduler.pt")
+            if getattr(trainer.accelerator, "scaler", None) is not None:  # its state is on the device
+                tensors.write(trainer.accelerator.scaler.state_dict(), path / "scaler.pt")
+            theirs.log_history = theirs.log_history[:logged]
+            theirs.save_to_json(path / "trainer_state.json")
+
+        return save
+
+    def _trainer_state(self) -> Any:
+        trainer, state = self.trainer, copy.copy(self.trainer.state)
+        exported: dict[str, list[Any]] = {}
+        for callback in (*trainer.callback_handler.callbacks, trainer.control):
+            if type(callback).__name__ in state.stateful_callbacks:
+                exported.setdefault(type(callback).__name__, []).append(callback.state())
+        state.stateful_callbacks = {name: each if len(each) > 1 else each[0] for name, each in exported.items()}
+        state.total_flos += trainer.current_flos * self.status.world
+        return state
+
+    def random_file(self, checkpoint: Path) -> Path:
+        return checkpoint / (f"rng_state_{self.status.rank}.pth" if self.status.world > 1 else "rng_state.pth")
+
+    def epoch_file(self, epoch: int, rank: object) -> Path:
+        return self.status.store / f"epoch-{self.checkpoints.store.name}-{epoch}-{rank}.pt"
+
+    def save_epoch(self, state: LoopState) -> None:
+        """How the epoch began, which decides its order. It lies beside the checkpoints: the user's need it too."""
+        path = self.epoch_file(state.counters["epoch"], self.status.rank)
+        if state.epoch and not path.exists():
+            self.checkpoints.store.open()
+            tensors.write(state.epoch, path)
+
+    def end(self) -> None:
+        self.epoch = {}
+        self.advance(rng.capture(), epoch=sys.maxsize, windows=0, owed=())
+        super().end()
+
+
+def _why_opaque(trainer: Any) -> str | None:
+    owners = (base for base in type(trainer).__mro__ if "_prepare_inputs" in vars(base))
+    if not next(owners).__module__.startswith("transformers."):
+        return "the trainer makes its batches inside the step"
+    if "lomo" in str(trainer.args.optim).lower() or "layerwise" in str(trainer.args.optim).lower():
+        return "the optimizer steps inside backward"
+    parallelism = getattr(trainer.accelerator, "parallelism_config", None)
+    if any(getattr(parallelism, name, False) for name in ("cp_enabled", "sp_enabled", "tp_enabled")):
+        return "the ranks share each batch"
+    return None

@@ -1,0 +1,143 @@
+"""The checkpoints of one loop on disk: finding room, writing, signing, pruning, and picking one to resume from."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from safelaunch.agent.runtime import identity
+from safelaunch.agent.runtime.worker import Worker
+from safelaunch.core import interruptions, receipts
+from safelaunch.core.memory import size_text
+from safelaunch.core.receipts import Receipt
+from safelaunch.core.records import Saved
+from safelaunch.watch import disk
+
+_NO_ROOM = ("space", "quota", "write failed", "unexpected pos")  # the last two are torch's words for any short write
+
+
+def next_loop(worker: Worker) -> tuple[str, Receipt | None]:
+    """The name of the loop that is about to begin, and the checkpoint that an earlier attempt has left for it."""
+    worker.hello()
+    worker.enter("init")
+    name = f"{worker.stage}.{worker.claim('loop'):04}"
+    groups = [group for group in receipts.signed(worker.folder, name) if group[0].attempt < worker.attempt]
+    group = next(filter(receipts.is_whole, groups), None)
+    return name, group[min(identity.place()[0], len(group) - 1)] if group else None
+
+
+class CheckpointStore:
+    """The store is the folder of our checkpoints, and the receipts of all checkpoints of one loop."""
+
+    def __init__(self, worker: Worker, name: str, folder: Path, rank: int = 0) -> None:
+        self.worker, self.name, self.folder, self.rank = worker, name, folder, rank
+        self._last: Path | None = None
+        self._size = 0
+
+    @property
+    def size(self) -> int:
+        """Of the last checkpoint. Other ranks may have added to it since this one signed."""
+        self._size = max(self._size, bytes_in(self._last) if self._last else 0)
+        return self._size
+
+    def groups(self) -> list[list[Receipt]]:
+        return receipts.signed(self.worker.folder, self.name)
+
+    def free(self) -> int:
+        return disk.free(self.folder)
+
+    def lacks_room(self, path: Path, size: int, *, reserve: int) -> str | None:
+        """For a checkpoint at `path`, which another rank may have begun to write."""
+        limit = self.worker.policy.checkpoint_max_bytes
+        if limit is not None and size > limit:
+            return f"one of about {size_text(size)} would exceed the recipe's cap"
+        if limit is not None:
+            self._shrink_to(limit - size, spare=path)
+        if self.free() + bytes_in(path) < size + reserve:
+            return f"{self.folder.parent} lacks room for {size_text(size)} beside the job's own next save"
+        return None
+
+    def _shrink_to(self, limit: int, *, spare: Path) -> None:
+        """This loop's own go first, since the new one replaces them."""
+        held = {path: bytes_in(path) for path in self._paths() if path != spare}
+        for path in sorted(held, key=lambda path: (not path.name.startswith(f"{self.name}-"), path.name)):
+            if sum(held.values()) > limit:
+                shutil.rmtree(path, ignore_errors=True)
+                del held[path]
+
+    def _paths(self) -> list[Path]:
+        return list(self.folder.glob("*-checkpoint-*"))
+
+    def open(self) -> None:
+        receipts.register_store(self.worker.folder, self.folder)
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def path(self, step: int, reason: str) -> Path:
+        return self.folder / f"{self.name}-attempt-{self.worker.attempt}-{reason}-checkpoint-{step}"
+
+    def write(
+        self, step: int, reason: str, save: Callable[[Path], None], notes: dict[str, Any], *, signers: int
+    ) -> None:
+        """With `signers` 0, this rank only adds its share to a checkpoint that another one signs for."""
+        path, began = self.path(step, reason), time.monotonic()
+        self.open()
+        path.mkdir(exist_ok=True)
+        try:
+            save(path)
+        except BaseException:
+            if signers:  # or else the signer might go on, and sign for what is left
+                shutil.rmtree(path, ignore_errors=True)
+            raise
+        if signers:
+            self.sign(step, path, reason, notes, signers=signers, seconds=time.monotonic() - began)
+
+    def sign(self, step: int, path: Path, reason: str, notes: dict[str, Any], *, signers: int, seconds: float) -> None:
+        worker, files = self.worker, receipts.listing(path)
+        rank = self.rank if signers > 1 else 0
+        receipt = Receipt(
+            self.name, worker.attempt, step, str(path), reason != "user", rank, signers, files=files, notes=notes
+        )
+        receipts.sign(worker.folder, receipt)
+        self._last, self._size = path, sum(size for size, _ in files.values())
+        if receipts.completes(worker.folder, receipt):
+            worker.write(Saved(step, str(path), reason, round(seconds, 3), self._size))
+        self.prune()
+
+    def prune(self) -> None:
+        """Only the newest whole checkpoint is ever resumed. Later ones may be in the making."""
+        groups = self.groups()
+        newest = next((group[0] for group in groups if receipts.is_whole(group)), None)
+        if newest is None:
+            return
+        for group in groups:
+            if group[0].step < newest.step and (group[0].ours or not Path(group[0].path).exists()):
+                receipts.withdraw(self.worker.folder, group[0])
+        for path in self.folder.glob(f"{self.name}-*"):
+            if int(path.name.rpartition("-")[2]) < newest.step:
+                shutil.rmtree(path, ignore_errors=True)
+
+    def gives_way_to(self, error: Exception) -> bool:
+        """Whether a save of the job's own that failed with this error is worth another try."""
+        return any(word in str(error).lower() for word in _NO_ROOM) and self.give_way()
+
+    def give_way(self) -> bool:
+        """Delete ours. False if there was nothing to delete."""
+        paths = self._paths()
+        for path in paths:
+            with interruptions.suppress(OSError):
+                shutil.rmtree(path)
+        return bool(paths)
+
+
+def bytes_in(path: Path) -> int:
+    """With the files that are still being written."""
+    total = 0
+    for directory, _, names in os.walk(path):
+        for name in names:
+            with interruptions.suppress(OSError):
+                total += os.stat(os.path.join(directory, name)).st_size
+    return total

@@ -1,0 +1,103 @@
+"""Weights and optimizer state, to files and back, with no collective and no second copy in memory."""
+
+from __future__ import annotations
+
+import mmap
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from safelaunch.agent.runtime import anatomy, rng, tier
+
+WEIGHTS = "pytorch_model.bin"
+_FROZEN_BYTES = 256 * 2**20  # above this, weights that never train are left out: the script loads them itself
+
+
+def write(value: Any, path: Path) -> None:
+    draft = path.with_name(f".{path.name}.tmp")
+    torch.save(value, draft)
+    draft.replace(path)
+
+
+def read(path: Path) -> Any:
+    """The tensors are views of the file, and must be copied before anything writes to them."""
+    with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
+        return torch.load(path, map_location="cpu", mmap=True, weights_only=False)
+
+
+def _optimizer_file(path: Path, index: int) -> Path:
+    return path / f"optimizer{index or ''}.pt"
+
+
+def untrained_digest(parameters: list[Any], optimizers: list[Any]) -> str:
+    """Tells whether the script has made the same frozen weights again, where a checkpoint leaves them out."""
+    stepped = set(anatomy.stepped(optimizers))
+    frozen = [parameter for parameter in parameters if parameter not in stepped and tier.is_plain(parameter)]
+    return rng.digest([parameter.detach().flatten()[:8].cpu().bfloat16() for parameter in frozen])
+
+
+def save_whole(path: Path, buffers: dict[str, Any], named: dict[str, Any], optimizers: list[Any]) -> None:
+    """`named` are the model's parameters: it may show stand-ins for them now. Its `state_dict` may copy or gather."""
+    stepped = set(anatomy.stepped(optimizers))
+    frozen = [parameter for parameter in named.values() if parameter not in stepped]
+    keeps_frozen = all(map(tier.is_plain, frozen)) and sum(map(anatomy.size, frozen)) <= _FROZEN_BYTES
+    kept = {name: parameter for name, parameter in named.items() if keeps_frozen or parameter in stepped}
+    write({name: tensor.detach() for name, tensor in {**kept, **buffers}.items()}, path / WEIGHTS)
+    for index, optimizer in enumerate(optimizers):
+        others = [parameter.detach() for parameter in _outside(optimizer, named)]
+        write({**optimizer.state_dict(), **({"parameters": others} if others else {})}, _optimizer_file(path, index))
+
+
+def _outside(optimizer: Any, named: dict[str, Any]) -> list[Any]:
+    owned = set(named.values())
+    return [parameter for parameter in anatomy.stepped([optimizer]) if parameter not in owned]
+
+
+@torch.no_grad()
+def load_whole(path: Path, model: nn.Module, named: dict[str, Any], optimizers: list[Any]) -> None:
+    weights, places = read(path / WEIGHTS), {**named, **anatomy.lasting_buffers(model)}
+    stepped = set(anatomy.stepped(optimizers))
+    if missing := [name for name, parameter in named.items() if parameter in stepped and name not in weights]:
+        raise ValueError(f"{path} lacks the trained weights {missing[0]}")
+    for name, tensor in weights.items():
+        places[name].copy_(tensor)
+    for index, optimizer in enumerate(optimizers):
+        saved = read(_optimizer_file(path, index))
+        for parameter, tensor in zip(_outside(optimizer, named), saved.pop("parameters", ())):
+            parameter.copy_(tensor)
+        optimizer.load_state_dict(saved)
+        for state in optimizer.state.values():
+            on_host = {k: v for k, v in state.items() if torch.is_tensor(v) and v.is_cpu and not tier.is_paged(v)}
+            state.update({name: value.clone() for name, value in on_host.items() if not tier.holds(value)})
+
+
+def save_shards(path: Path, shards: list[torch.Tensor], optimizers: list[Any]) -> None:
+    states = []
+    for optimizer in optimizers:
+        saved = optimizer.state_dict()
+        items = saved["state"].items()
+        spread = {i: [name for name, value in state.items() if hasattr(value, "_local_tensor")] for i, state in items}
+        local = {i: {name: anatomy.local(value) for name, value in state.items()} for i, state in items}
+        states.append({**saved, "state": local, "spread": spread})
+    write({"shards": [shard.detach() for shard in shards], "optimizers": states}, path)
+
+
+@torch.no_grad()
+def load_shards(path: Path, shards: list[torch.Tensor], optimizers: list[Any]) -> None:
+    saved = read(path)
+    if [shard.shape for shard in shards] != [shard.shape for shard in saved["shards"]]:
+        raise ValueError(f"{path} was written for another model or another sharding")
+    for shard, tensor in zip(shards, saved["shards"]):
+        shard.copy_(tensor)
+    for optimizer, states in zip(optimizers, saved["optimizers"]):
+        parameters = anatomy.stepped([optimizer])
+        for index, state in states["state"].items():
+            for name, value in state.items():
+                if name in states["spread"][index]:
+                    state[name] = torch.zeros_like(parameters[index], dtype=value.dtype)
+                    anatomy.local(state[name]).copy_(value)
+                elif torch.is_tensor(value):
+                    state[name] = value.clone()
+        optimizer.load_state_dict({"state": states["state"], "param_groups": states["param_groups"]})

@@ -1,0 +1,231 @@
+"""Every name of another library that the agent patches, or that is private, with the capabilities that need it.
+
+Where a name is missing, those capabilities are withdrawn. Without "following", the job is only watched from outside.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from safelaunch.core import interruptions
+from safelaunch.core.rungs import ON_BATCHES, ON_CHECKPOINTS, Capability
+
+
+class Names(NamedTuple):
+    """These names belong to one module, or to one class in it.
+
+    One with a dot in front is set on instances, so it is looked for in the owner's code. A bar parts alternatives.
+    """
+
+    needed_for: tuple[Capability, ...]  # none, where the code does without them
+    owner: str
+    names: str
+    if_imported: bool = False  # a job that has not imported the owner has no use for them
+
+
+OLDEST = {"torch": "2.6", "transformers": "4.44", "deepspeed": "0.15"}  # the releases that the tests run on
+ALL: tuple[Capability, ...] = ("following",)
+STAND_INS: tuple[Capability, ...] = ("micro_batch", "chunked_loss")
+
+_WRAPPER = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper"
+_ENGINE, _ZERO = "deepspeed:DeepSpeedEngine", "deepspeed.runtime.zero.stage_1_and_2"
+_TRAINER, _COMPOSER = "transformers.trainer:Trainer", "composer.trainer.trainer"
+
+
+def _lightning(package: str) -> dict[str, tuple[Names, ...]]:
+    loops, trainer = f"{package}.loops", f"{package}.trainer"
+    calls = "_call_lightning_module_hook _call_callbacks_on_load_checkpoint _call_callbacks_load_state_dict"
+    return {
+        package: (
+            Names(ALL, f"{package}:Trainer", "_run _results ._checkpoint_connector ._logger_connector"),
+            Names(ALL, f"{package}:LightningModule", "._compiler_ctx"),
+            Names(ALL, f"{package}.core.optimizer:LightningOptimizer", "._optimizer"),
+            Names(ALL, f"{package}.strategies:Strategy", "validation_step test_step"),
+            Names(ALL, f"{package}.plugins:Precision", "convert_input"),
+            Names(ALL, f"{package}.utilities:CombinedLoader", "__iter__"),
+            Names(ALL, f"{loops}:_FitLoop", "run on_advance_start on_advance_end ._combined_loader ._data_fetcher"),
+            Names(ALL, f"{loops}:_TrainingEpochLoop", "on_run_start advance on_advance_end"),
+            Names(
+                ALL, f"{trainer}.connectors.checkpoint_connector:_CheckpointConnector", "_restore_modules_and_callbacks"
+            ),
+            Names(ALL, f"{trainer}.connectors.logger_connector:_LoggerConnector", "on_batch_start ._callback_metrics"),
+            Names(ON_BATCHES, f"{loops}:_FitLoop", "_should_accumulate"),
+            Names(ON_BATCHES, f"{loops}:_AutomaticOptimization", "_make_closure _training_step _on_before_zero_grad"),
+            Names(ON_BATCHES, f"{loops}.optimization.automatic:Closure", "._zero_grad_fn ._backward_fn"),
+            Names(ON_BATCHES, f"{trainer}.connectors.logger_connector.result:_ResultCollection", "log"),
+            Names(ON_BATCHES, "torchmetrics:Metric", "._defaults", if_imported=True),
+            Names(ON_CHECKPOINTS, f"{package}.strategies:Strategy", "optimizer_state"),
+            Names(ON_CHECKPOINTS, f"{loops}:_FitLoop", "on_iteration_done"),
+            Names(ON_CHECKPOINTS, f"{trainer}.call", f"{calls} _call_callbacks_state_dict"),
+        ),
+        f"{package}.loggers": (
+            Names(("trackers",), f"{package}.loggers.tensorboard:TensorBoardLogger", "_get_next_version"),
+        ),
+    }
+
+
+# By scope. A scope is looked at when the job begins to use what it stands for.
+TABLE: dict[str, tuple[Names, ...]] = {
+    "python": (
+        Names((), "importlib._bootstrap", "._initializing"),
+        Names(("exit_status",), "threading", "_register_atexit"),
+        Names(("exit_status",), "subprocess:Popen", "_handle_exitstatus"),
+        Names(("exit_status",), "sys", "exit"),
+        Names(("exit_status",), "os", "_exit"),
+    ),
+    "torch": (
+        Names(ALL, "torch", "save _foreach_copy_ _C._are_functorch_transforms_active"),
+        Names(ALL, "torch:Tensor", "_version"),
+        Names(ALL, "torch.autograd", "backward"),
+        Names(ALL, "torch.nn:Module", "__call__ _call_impl _compiled_call_impl ._modules ._parameters ._buffers"),
+        Names(ALL, "torch.nn:Module", "._non_persistent_buffers_set"),
+        Names(ALL, "torch.optim:Optimizer", "__init__ step"),
+        Names(ALL, "torch.utils._pytree", "tree_leaves"),
+        Names(ALL, "torch.utils.data:DataLoader", "__iter__"),
+        Names(ALL, "torch.utils.data.dataloader:_BaseDataLoaderIter", "__next__"),
+        Names(("memory_limit",), "torch.cuda", "_lazy_call set_device"),
+    ),
+    "builds": (Names(("build_locks",), "torch.utils.file_baton:FileBaton", "try_acquire release"),),
+    "pytorch": (
+        Names(ALL, "torch._dynamo.eval_frame:OptimizedModule", "._orig_mod", if_imported=True),
+        Names(ON_BATCHES, "torch:Tensor", "_post_accumulate_grad_hooks"),
+        Names(ON_BATCHES, "torch._C:_functions.MulBackward0", "_raw_saved_self"),
+        Names(ON_BATCHES, "torch.nn:Module", "forward"),
+        Names(("micro_batch",), "torch.nn", "Module.train modules.batchnorm._BatchNorm modules.conv._ConvNd"),
+        Names(STAND_INS, "torch", "Tensor._make_wrapper_subclass _C._is_fwd_grad_enabled"),
+        Names(("checkpointing",), f"{_WRAPPER}:ActivationWrapper", "._checkpoint_wrapped_module", if_imported=True),
+        Names(("allocator",), "torch", "_C._accelerator_setAllocatorSettings|cuda.memory._set_allocator_settings"),
+        Names(("offload",), "torch:Tensor", "_base"),
+        Names(("offload_idle", "offload_optimizer"), "torch.optim:Optimizer", "._optimizer_step_post_hooks"),
+        Names(("offload_optimizer",), "torch", "zeros_like"),
+        Names(ON_CHECKPOINTS, "torch", "load amp.GradScaler.unscale_ amp.GradScaler.update"),
+        Names(ON_CHECKPOINTS, "os", "replace rename"),
+        Names(ON_CHECKPOINTS, "safetensors.torch", "save_file", if_imported=True),
+        Names((), "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter", "_get_data ._workers"),
+    ),
+    "distributed": (
+        Names(ON_BATCHES, "torch", "_C._dispatch_get_all_op_names library._scoped_library"),
+        Names(ON_BATCHES, "torch._ops:OpOverload", "._schema"),
+        Names(ON_CHECKPOINTS, "torch.distributed:ProcessGroup", "abort _device_types _get_backend"),
+        Names(ON_CHECKPOINTS, "torch.distributed.distributed_c10d", "_world"),
+    ),
+    "data_parallel": (
+        Names(ON_BATCHES, "torch.nn:DataParallel", "parallel_apply gather"),
+        Names(ON_BATCHES, "torch.nn.parallel.replicate", "._former_parameters"),
+    ),
+    "ddp": (
+        Names(ON_BATCHES, "torch.nn.parallel:DistributedDataParallel", "_pre_forward _post_forward"),
+        Names(ON_BATCHES, "torch.nn.parallel:DistributedDataParallel", ".require_backward_grad_sync"),
+        Names(ON_BATCHES, "torch.distributed.utils", "_to_kwargs"),
+    ),
+    "fsdp": (
+        Names(ALL, "torch.distributed.fsdp:FullyShardedDataParallel", "._fsdp_wrapped_module ._handle"),
+        Names(
+            ON_CHECKPOINTS, "torch.distributed.fsdp._flat_param:FlatParamHandle", "._local_shard ._full_param_padded"
+        ),
+    ),
+    "dtensor": (Names(ALL, "torch.distributed.tensor:DTensor", "_local_tensor"),),
+    "deepspeed": (
+        Names(ALL, "deepspeed", "initialize comm.barrier DeepSpeedEngine.backward DeepSpeedEngine._take_model_step"),
+        Names(ALL, "deepspeed.runtime.zero.partition_parameters:Init", ".ds_id .ds_shape .ds_tensor .partition"),
+        Names(("chunked_loss",), "deepspeed.runtime.zero.partition_parameters:Init", ".ds_persist"),
+        Names(ON_BATCHES, _ENGINE, "step set_gradient_accumulation_boundary ._is_gradient_accumulation_boundary"),
+        Names(ON_BATCHES, f"{_ZERO}:DeepSpeedZeroOptimizer", ".gradient_accumulation_steps"),
+        Names(("rescue", "timed"), _ENGINE, "module_state_dict _checkpoint_tag_validation"),
+        Names(("rescue", "timed"), _ENGINE, "_optimizer_has_ckpt_event_prologue _optimizer_has_ckpt_event_epilogue"),
+        Names((), f"{_ZERO}:DeepSpeedZeroOptimizer", "._offload_accumulated_param_ids"),
+    ),
+    "transformers": (
+        Names(ALL, _TRAINER, "train training_step _maybe_log_save_evaluate _save_checkpoint"),
+        Names(ALL, _TRAINER, "evaluation_loop prediction_step .preprocess_logits_for_metrics"),
+        Names(ALL, _TRAINER, "_load_optimizer_and_scheduler"),
+        Names(ALL, "transformers.trainer:CallbackHandler", "on_train_begin on_epoch_begin on_step_end on_epoch_end"),
+        Names(ALL, "transformers.trainer:TrainingArguments", "auto_find_batch_size eval_accumulation_steps"),
+        Names(ON_BATCHES, _TRAINER, "_prepare_inputs"),
+        Names(ON_BATCHES, "accelerate:Accelerator", "backward"),
+        Names(ON_CHECKPOINTS, _TRAINER, "_get_output_dir _load_from_checkpoint _load_rng_state _inner_training_loop"),
+        Names(ON_CHECKPOINTS, "transformers.trainer", "skip_first_batches TrainerState.load_from_json"),
+        Names(ON_CHECKPOINTS, "transformers.trainer:TrainingArguments", "ignore_data_skip"),
+        Names((), _TRAINER, "_get_num_items_in_batch"),
+    ),
+    "pretrained": (Names(("load_in_turn",), "transformers.modeling_utils:PreTrainedModel", "from_pretrained"),),
+    "accelerate": (
+        Names(("offload_weights",), "accelerate.utils.deepspeed:HfDeepSpeedConfig", "set_stage_and_offload"),
+    ),
+    **_lightning("lightning.pytorch"),
+    **_lightning("pytorch_lightning"),
+    "composer": (
+        Names(ALL, f"{_COMPOSER}:Trainer", "_train_loop _eval_loop _iter_dataloader ._checkpoint_saver"),
+        Names(ALL, "composer.core:Engine", "run_event"),
+        Names(ON_BATCHES, f"{_COMPOSER}:Trainer", "_train_microbatch ._train_data_spec ._ddp_sync_strategy"),
+        Names(ON_BATCHES, _COMPOSER, "ddp_sync_context"),
+        Names(ON_BATCHES, "composer.core:DataSpec", ".get_num_tokens_in_batch .get_num_samples_in_batch"),
+        Names(ON_CHECKPOINTS, f"{_COMPOSER}:Trainer", "_run_evaluators ._rng_state .spin_dataloaders"),
+        Names(ON_CHECKPOINTS, "composer.core:State", "_dataset_state_dict _load_dataset_state"),
+        Names(ON_CHECKPOINTS, "composer.callbacks:CheckpointSaver", ".overwrite"),
+    ),
+    "bitsandbytes": (Names(("paged_state",), "bitsandbytes.optim.optimizer:Optimizer8bit", "load_state_dict"),),
+    "wandb": (Names(("trackers",), "wandb", "init"),),
+    "mlflow": (Names(("trackers",), "mlflow.tracking.client:MlflowClient", "create_run log_param log_batch"),),
+    "tensorboard": (Names(("trackers",), "torch.utils.tensorboard.writer:SummaryWriter", "__init__"),),
+}
+
+
+@functools.cache
+def lost(scope: str) -> dict[Capability, str]:
+    """With the reason."""
+    library, version = _release(scope)
+    if scope in OLDEST and _numbers(version) < _numbers(OLDEST[scope]):
+        return {"following": f"{library} {version} is older than {OLDEST[scope]}"}
+    found: dict[Capability, str] = {}
+    for row in TABLE[scope]:
+        module, _, inner = row.owner.partition(":")
+        for name in row.names.split() if row.needed_for and (module in sys.modules or not row.if_imported) else ():
+            if not any(_exists(module, inner, each) for each in name.split("|")):
+                reason = f"{' '.join(_release(module))} has no {inner or module}.{name.lstrip('.')}"
+                found = {**dict.fromkeys(row.needed_for, reason), **found}
+    return found
+
+
+def lines(scope: str) -> Iterator[str]:
+    """What the user is told."""
+    for reason in dict.fromkeys(lost(scope).values()):
+        names = [name for name, why in lost(scope).items() if why == reason]
+        is_all = "following" in names
+        yield f"{reason}, so " + ("its steps are not followed" if is_all else f"these are off: {', '.join(names)}")
+
+
+def _release(module: str) -> tuple[str, str]:
+    library = module.partition(".")[0]
+    if library in sys.modules and hasattr(sys.modules[library], "__version__"):
+        return library, str(sys.modules[library].__version__)
+    return "Python", sys.version.split()[0]
+
+
+def _numbers(version: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def _exists(module: str, inner: str, name: str) -> bool:
+    with interruptions.suppress(ImportError, AttributeError):
+        path = f"{inner}.{name * (not name.startswith('.'))}".split(".")
+        owner = functools.reduce(getattr, filter(None, path), importlib.import_module(module))
+        return not name.startswith(".") or name[1:] in _mentioned(owner)
+    return False
+
+
+@functools.cache
+def _mentioned(owner: Any) -> set[str]:
+    """The attributes that the functions of a class or a module use."""
+    values = [value for each in getattr(owner, "__mro__", [owner]) for value in vars(each).values()]
+    waiting, names = [inspect.unwrap(value).__code__ for value in values if inspect.isfunction(value)], set[str]()
+    while waiting:
+        names.update((code := waiting.pop()).co_names)
+        waiting += filter(inspect.iscode, code.co_consts)
+    return names

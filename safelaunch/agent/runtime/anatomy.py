@@ -1,0 +1,101 @@
+"""Finds the parts of any model that remedies work on."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    inner = next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
+    return module if inner is None else unwrapped(inner)
+
+
+def blocks(model: nn.Module) -> list[nn.Module]:
+    """The outermost layers that repeat, in the order in which they were defined."""
+    return list(dict.fromkeys(_blocks(model)))
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    children = [unwrapped(child) for child in module.children()]
+    kinds = Counter(type(child).__name__ for child in children)
+    listed = isinstance(module, (nn.ModuleList, nn.Sequential, nn.ModuleDict))
+    for child in children:
+        compound = bool(child._modules)
+        holds_others = isinstance(child, (nn.ModuleList, nn.ModuleDict)) or (
+            isinstance(child, nn.Sequential) and not listed and bool(list(_blocks(child)))
+        )
+        repeated = kinds[type(child).__name__] > 1 or isinstance(module, nn.ModuleList)
+        if compound and repeated and not holds_others and next(child.parameters(), None) is not None:
+            yield child
+        else:
+            yield from _blocks(child)
+
+
+def head(model: nn.Module) -> nn.Module | None:
+    """The layer that turns each token into logits."""
+    for module in model.modules():
+        if hasattr(type(module), "get_output_embeddings") and (found := module.get_output_embeddings()) is not None:
+            return found if hasattr(found, "weight") else None
+    vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
+    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    return linears[-1] if linears and linears[-1].out_features in vocabularies else None
+
+
+def stepped(optimizers: Iterable[Any]) -> list[Any]:
+    """The parameters that the optimizers hold, whether or not they are training now."""
+    return [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+
+
+def whole_shape(parameter: Any) -> tuple[int, ...]:
+    """A sharded parameter may be an empty placeholder that remembers its shape."""
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def matrix_shape(layer: nn.Module) -> tuple[int, ...]:
+    """Of its weight. FSDP 1 keeps that as a piece of a flat tensor, and a quantised one is packed."""
+    if hasattr(layer, "out_features") and hasattr(layer, "in_features"):
+        return layer.out_features, layer.in_features
+    return whole_shape(layer.weight)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """The part of a tensor that this rank holds."""
+    shard = getattr(tensor, "ds_tensor", None)
+    return getattr(tensor, "_local_tensor", tensor) if shard is None else shard
+
+
+def size(tensor: Any) -> int:
+    return local(tensor).numel() * tensor.element_size()
+
+
+def whole_size(parameter: Any) -> int:
+    return math.prod(whole_shape(parameter)) * parameter.element_size()
+
+
+def batch_norms(model: nn.Module) -> list[nn.Module]:
+    """Those that normalise by the batch, so that each row depends on the others."""
+    found = [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+    return [module for module in found if module.training or not module.track_running_stats]
+
+
+def lasting_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Those that belong in a checkpoint."""
+    return {
+        f"{prefix}.{name}".lstrip("."): buffer
+        for prefix, module in model.named_modules()
+        for name, buffer in list(module._buffers.items())
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    }
+
+
+def configs(model: nn.Module) -> list[Any]:
+    found = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in found if hasattr(config, "__dict__")}.values())

@@ -1,0 +1,192 @@
+"""A batch as rows that can be picked, trimmed of padding, and cut."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from safelaunch.core.memory import Shape
+
+IGNORED = -100  # a label that takes no part in the loss
+_MAIN = ("input_ids", "inputs_embeds", "tokens", "idx")
+_LABELS = ("labels", "shift_labels", "targets")
+
+
+class Batch:
+    """A batch is a model's named inputs, seen as rows. With `group` 2, lines i and i + half count as one row."""
+
+    def __init__(self, inputs: Mapping[Any, Any], group: int = 1) -> None:
+        self.inputs, self.group = dict(inputs), group
+        self._kind: Any = type(inputs) if hasattr(inputs, "data") else dict
+        named = next((value for name in _MAIN if isinstance(value := self.inputs.get(name), torch.Tensor)), None)
+        main = max(_tensors(self.inputs), key=torch.numel, default=None) if named is None else named
+        self.main: torch.Tensor = torch.zeros(1, 1) if main is None or not (main.ndim and main.numel()) else main
+        self.height, *others = self.main.shape
+        self.is_text = bool(others) and (named is not None or (len(others) == 1 and self.main.dtype == torch.long))
+        self.length = others[0] if self.is_text else math.prod(others)
+        self.rows = max(1, self.height // group)
+        self.shape = Shape(self.rows, self.length * group)
+
+    @property
+    def counted_shape(self) -> Shape:
+        return Shape(self.shape.rows, self.shape.length, max(self.ends) * self.group)
+
+    @functools.cached_property
+    def share(self) -> Batch:
+        """What one card gets of it."""
+        return Batch(self._kind(self.inputs), self.group)
+
+    @functools.cached_property
+    def is_splittable(self) -> bool:
+        even = all(len(tensor) in (1, self.rows, self.height) for tensor in _tensors(self.inputs))
+        return even and self.height % self.group == 0 and not any(map(_is_opaque, self.inputs.values()))
+
+    def _aligned(self, value: Any) -> bool:
+        is_embeddings = value is self.main and self.is_text
+        return isinstance(value, torch.Tensor) and (value.ndim == 2 or is_embeddings) and value.shape[1] == self.length
+
+    @functools.cached_property
+    def mask(self) -> torch.Tensor | None:
+        mask = self.inputs.get("attention_mask")
+        return mask != 0 if self.is_text and self._aligned(mask) and mask.shape[0] == self.height else None  # type: ignore[union-attr]
+
+    @functools.cached_property
+    def labels(self) -> torch.Tensor | None:
+        return next((value for name in _LABELS if isinstance(value := self.inputs.get(name), torch.Tensor)), None)
+
+    @functools.cached_property
+    def labelled(self) -> torch.Tensor | None:
+        """The positions that the loss is taken on, where there is a label for each token."""
+        if self.is_text and self.labels is not None and self._aligned(self.labels):
+            return self.labels != IGNORED
+        masks = (self.inputs.get(name) for name in ("completion_mask", "loss_mask"))
+        return next((mask != 0 for mask in masks if self.is_text and self._aligned(mask)), None)
+
+    @property
+    def is_sequence(self) -> bool:
+        """Every input with a dimension for the tokens has it second, so that they can be cut together."""
+        others = (
+            t for t in _tensors(self.inputs) if not any(t is v and self._aligned(v) for v in self.inputs.values())
+        )
+        packed = any("seq_len" in str(name) or "seqlen" in str(name) for name in self.inputs)
+        return self.is_text and not packed and all(tensor.ndim < 3 for tensor in others)
+
+    @functools.cached_property
+    def ends(self) -> list[int]:
+        """For each row, the length without the padding on its right."""
+        masks = [mask for mask in (self.mask, self.labelled) if mask is not None]
+        if not masks or not self.is_sequence:
+            return [self.length] * self.rows
+        positions = torch.arange(1, self.length + 1, device=masks[0].device)
+        ends = (functools.reduce(torch.logical_or, masks) * positions).amax(1).clamp(min=min(2, self.length))
+        return ends.view(self.group, -1).amax(0).tolist()
+
+    def tokens(self) -> Any:
+        """Without padding. A tensor, so that adding it up does not wait for the device."""
+        return self.main.shape[0] * self.length if self.mask is None else self.mask.sum()
+
+    def _lines(self, rows: Sequence[int]) -> list[int]:
+        return [row + member * self.rows for member in range(self.group) for row in rows]
+
+    def take(self, rows: Sequence[int], length: int | None = None) -> Any:
+        """The inputs of some rows, in the type that they came in."""
+        lines = self._lines(rows)
+
+        def pick(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                if self.group > 1 and _has_height(value, self.rows):  # one entry for each pair
+                    return value[list(rows)]
+                return value[lines] if value.ndim and len(value) == self.height else value
+            if isinstance(value, Mapping):
+                return {name: pick(item) for name, item in value.items()}
+            if type(value) in (list, tuple):
+                per_row = len(value) == self.height and not all(_has_height(item, self.height) for item in value)
+                return type(value)(map(value.__getitem__, lines) if per_row else map(pick, value))
+            return value
+
+        def trim(value: Any) -> Any:
+            return pick(value)[:, :length].contiguous() if length and self._aligned(value) else pick(value)
+
+        return self._kind({name: trim(value) for name, value in self.inputs.items()})
+
+    def part(self, rows: Sequence[int]) -> Batch:
+        return Batch(self.take(rows), self.group)
+
+    def cut(self, length: int, *, lead: int | None = None) -> Batch:
+        """At most `length` tokens of each row: its start or, if that has no label, `lead` tokens before the first."""
+        if self.length <= length or not self.is_sequence:
+            return self
+        starts = torch.zeros(self.height, dtype=torch.long, device=self.main.device)
+        if self.mask is not None:
+            starts = self.mask.int().argmax(1)
+        if self.labelled is not None:
+            predicted = self.labelled & (torch.arange(self.length, device=starts.device) > starts[:, None])
+            first = predicted.int().argmax(1)
+            moved = (first - (length // 2 if lead is None else lead)).maximum(starts)
+            if lead is None:
+                last = torch.tensor(self.ends * self.group, device=starts.device) - length
+                moved = torch.where(first < starts + length, starts, moved.minimum(last).maximum(starts))
+            starts = moved
+        index = starts.clamp(max=self.length - length)[:, None] + torch.arange(length, device=starts.device)
+        lines = torch.arange(self.height, device=starts.device)[:, None]
+
+        def window(value: torch.Tensor) -> torch.Tensor:
+            return value.expand(self.height, *value.shape[1:])[lines.to(value.device), index.to(value.device)]
+
+        inputs = {name: window(value) if self._aligned(value) else value for name, value in self.inputs.items()}
+        return Batch(self._kind(inputs), self.group)
+
+    def with_first_row_ending(self, tokens: int) -> Batch:
+        """The first row becomes padding, so many tokens after its first label."""
+        marked = self.mask if self.labelled is None else self.labelled
+        if marked is None or not self.is_sequence:
+            return self
+        inputs = dict(self.inputs)
+        for name, value in self.inputs.items():
+            if self._aligned(value) and len(value) == self.height and (name in _LABELS or str(name).endswith("_mask")):
+                inputs[name] = value.clone()
+                for line in self._lines([0]):
+                    inputs[name][line, int(marked[line].int().argmax()) + tokens :] = IGNORED * (name in _LABELS)
+        return Batch(self._kind(inputs), self.group)
+
+    def split(self, rows: Sequence[int], tokens: int, least: int, *, trim: bool) -> list[list[int]]:
+        """Rows of like length go together, the longest first so that a misjudgement shows at once."""
+        ends = self.ends if trim else [self.length] * self.rows
+        parts: list[list[int]] = []
+        for row in sorted(rows, key=lambda row: -ends[row]):
+            if parts and (len(parts[-1]) < least or (len(parts[-1]) + 1) * ends[parts[-1][0]] * self.group <= tokens):
+                parts[-1].append(row)
+            else:
+                parts.append([row])
+        return parts
+
+
+def as_batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+    return Batch({**dict(enumerate(args)), **kwargs})
+
+
+def call(function: Callable[..., Any], inputs: Any) -> Any:
+    """With the inputs of a batch that `as_batch` has made."""
+    args = [value for name, value in inputs.items() if isinstance(name, int)]
+    return function(*args, **{name: value for name, value in inputs.items() if not isinstance(name, int)})
+
+
+def _has_height(value: Any, height: int) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim > 0 and len(value) == height
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield from [value] * (value.ndim > 0)
+    elif isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(item)
+
+
+def _is_opaque(value: Any) -> bool:
+    plain = (torch.Tensor, Mapping, list, tuple, str, int, float, type(None), torch.dtype, torch.device)
+    return not isinstance(value, plain)

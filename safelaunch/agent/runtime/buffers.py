@@ -1,0 +1,64 @@
+"""Buffers such as BatchNorm's statistics change in forward, so a forward that is thrown away has to be taken back."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from safelaunch.agent.runtime import anatomy
+
+_MOST_VALUES = 2**16  # a larger buffer is a mask or a table, and too dear to copy for each batch
+
+
+@contextlib.contextmanager
+def kept(model: nn.Module) -> Iterator[list[str]]:
+    """Forward works on copies. Afterwards, the list has the names of those that it changed."""
+    originals = set(anatomy.lasting_buffers(model).values())
+    places = [(m._buffers, name, b) for m in model.modules() for name, b in m._buffers.items() if b in originals]
+    changed: list[str] = []
+    for owner, name, buffer in places:
+        owner[name] = buffer.clone()
+    copies = [(owner[name], owner[name]._version) for owner, name, _ in places]
+    try:
+        yield changed
+    finally:
+        for (owner, name, buffer), (copy, version) in zip(places, copies):
+            changed += [name] * (owner[name] is not copy or copy._version != version)
+            owner[name] = buffer
+
+
+class BufferCopies:
+    """These are the model's small buffers as they were when the last step ended, and when this batch began."""
+
+    def __init__(self, model: nn.Module) -> None:
+        buffers = anatomy.lasting_buffers(model).values()
+        self._live = [each.data for each in buffers if type(each) is torch.Tensor and each.numel() <= _MOST_VALUES]
+        self._at_step = [buffer.clone() for buffer in self._live]
+        self._at_batch = [buffer.clone() for buffer in self._live]
+
+    @functools.cached_property
+    def _by_address(self) -> dict[int, torch.Tensor]:
+        return {live.data_ptr(): kept for live, kept in zip(self._live, self._at_step)}
+
+    def note_step(self) -> None:
+        _copy(self._at_step, self._live)
+
+    def note_batch(self) -> None:
+        _copy(self._at_batch, self._live)
+
+    def as_at_step(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A buffer as the last step left it, and any other tensor as it is."""
+        kept = self._by_address.get(tensor.data_ptr()) if type(tensor) is torch.Tensor else None
+        return kept if kept is not None and (kept.shape, kept.dtype) == (tensor.shape, tensor.dtype) else tensor
+
+    def back_to_batch(self) -> None:
+        _copy(self._live, self._at_batch)
+
+
+def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)

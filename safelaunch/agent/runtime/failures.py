@@ -1,0 +1,116 @@
+"""From an exception to a Failure record."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import time
+import traceback
+from dataclasses import replace
+from typing import Any
+
+from safelaunch.agent.runtime import cap, identity
+from safelaunch.agent.runtime.worker import Worker
+from safelaunch.core import interruptions
+from safelaunch.core.allocator import forbids_expandable
+from safelaunch.core.records import Diagnosis, Failure
+
+_MARK = "safelaunch_failure"
+_TRACEBACK_CHARACTERS = 8000
+_DYING_SECONDS = 1.0  # a process closes its sockets before it has an exit status
+
+
+class Origin(Exception):
+    """The origin holds the traceback of an error as text, in place of its frames."""
+
+
+def _text(error: BaseException) -> str:
+    return "".join(traceback.format_exception(type(error), error, error.__traceback__))
+
+
+def detach(error: BaseException) -> None:
+    """Even a cleared frame holds its closure, and with that a layer's inputs and all of the graph behind them."""
+    origin = Origin("\n" + _text(error).rstrip())
+    error.__traceback__, error.__context__, error.__cause__ = None, None, origin
+
+
+def diagnose(worker: Worker, error: BaseException) -> tuple[Diagnosis, str]:
+    if isinstance(error, MemoryError) or any(word in str(error).lower() for word in ("out of memory", "alloc")):
+        for link in interruptions.chain(error, with_context=True):  # even reading the error takes memory
+            traceback.clear_frames(link.__traceback__)
+    with cap.lifted():
+        from safelaunch.core.secrets import mask
+        from safelaunch.diagnosis.logs import diagnose_text
+
+        text = mask(_text(error))
+        read = diagnose_text(text)
+    if read.kind == "none":
+        read = replace(read, kind="error", evidence=(text.strip().rpartition("\n")[2],))
+    loop = worker.loop
+    # Outside a loop, the traceback knows more than we do.
+    phase = worker.phase or read.phase if loop else read.phase or worker.phase
+    step, rank = loop.status.step if loop else None, identity.place()[0]
+    return replace(read, phase=phase, rank=rank, stage=worker.stage, step=step), text[-_TRACEBACK_CHARACTERS:]
+
+
+def record(worker: Worker, error: BaseException, failure: Failure) -> None:
+    setattr(error, _MARK, failure)
+    worker.write(failure)
+
+
+def recorded(error: BaseException | None) -> Failure | None:
+    return next((vars(link)[_MARK] for link in interruptions.chain(error) if _MARK in vars(link)), None)
+
+
+def _parameters_in_sight(error: BaseException) -> list[Any]:
+    """Those of the models that the failed code had in hand, also of one that it was still building."""
+    module = sys.modules["torch"].nn.Module
+    values = [value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values()]
+    models = [value for value in values if issubclass(type(value), module) and "_modules" in vars(value)]
+    return list({parameter: None for model in models for parameter in model.parameters()})
+
+
+def _killed_loader_worker(error: BaseException) -> int | None:
+    """A fetch from one that is dying fails with a broken connection or an end of file, and no word of the kill."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "_get_data"]
+    children = [child for frame in frames for child in getattr(frame.f_locals.get("self"), "_workers", ())]
+    deadline = time.monotonic() + _DYING_SECONDS
+    while children and time.monotonic() < deadline:
+        with contextlib.suppress(RuntimeError):  # from torch's handler for SIGCHLD, with the same news
+            for child in children:
+                if child.exitcode == -signal.SIGKILL:
+                    return int(child.pid)
+            time.sleep(0.02)
+    return None
+
+
+def fatal(worker: Worker, error: BaseException) -> None:
+    """The loop, or the whole process, is ending with this error."""
+    killed = _killed_loader_worker(error)
+    if worker.loop:
+        worker.loop.recover()
+    if recorded(error) is None:
+        from safelaunch.agent.runtime import measure
+
+        loop = worker.loop
+        in_sight = [] if loop else _parameters_in_sight(error)
+        diagnosis, text = diagnose(worker, error)
+        if killed:
+            evidence = (f"loader worker {killed} was killed by SIGKILL",)
+            diagnosis = replace(diagnosis, kind="host_oom", cause="loader_worker", phase="data", evidence=evidence)
+        can = set(loop.status.can if loop else worker.last[1] if worker.last else worker.able)
+        can -= {"allocator"} if diagnosis.kind == "device_oom" and forbids_expandable(os.environ) else set()
+        failure = Failure(diagnosis, text, remedies=worker.remedies, can=tuple(sorted(can)))
+        if diagnosis.kind in ("device_oom", "host_oom"):
+            with worker.guard("measuring"):
+                failure = replace(
+                    failure,
+                    footprint=loop.footprint(diagnosis.device) if loop else measure.stray_footprint(worker, in_sight),
+                )
+        if loop and diagnosis.phase in ("forward", "backward") and not interruptions.find(error):
+            failure = loop.in_hand(failure)
+        record(worker, error, failure)
+    if worker.loop:
+        worker.loop.rescue(recorded(error))

@@ -1,0 +1,56 @@
+"""Putting our code around a library's: on a class or a module for good, and on an instance only for a while."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_ABSENT = object()
+
+
+def around(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that looks like `original` and calls `wrapper(original, ...)`."""
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return wrapped
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    setattr(owner, name, around(getattr(owner, name), wrapper))
+
+
+@functools.cache
+def wrap_marked(kind: type, name: str, mark: str, wrapper: Callable[..., Any]) -> None:
+    """For the instances that have the attribute `mark`. That is plain data, so they can still be copied and pickled."""
+
+    def choose(original: Callable[..., Any], instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = functools.partial(wrapper, original) if mark in vars(instance) else original
+        return call(instance, *args, **kwargs)
+
+    wrap(kind, name, choose)
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+
+def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    return replaced(owner, name, around(getattr(owner, name), wrapper))
+
+
+def nothing(*args: Any, **kwargs: Any) -> None:
+    """Stands in for a call that must not happen now."""

@@ -1,0 +1,132 @@
+"""The random generators of a process, and of a data loader."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import pickle
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from safelaunch.agent.runtime import identity
+
+_INNER = ("base_dataloader", "batch_sampler", "sampler", "generator", "synchronized_generator")
+_SEED = slice(8)  # the bytes of a torch generator's state that hold its seed
+_origins: dict[str, str] = {}  # Python's and numpy's keep no seed, so they are known by their state as the loop began
+
+
+class Draws:
+    """This notes where torch's generators stand before a pass, so that a redo of it draws the same dropout."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._on_host = torch.get_rng_state()
+        self._on_cards = {card: torch.cuda.get_rng_state(card) for card in devices if card.type == "cuda"}
+
+    def rewind(self) -> None:
+        torch.set_rng_state(self._on_host)
+        for card, state in self._on_cards.items():
+            torch.cuda.set_rng_state(state, card)
+
+    @contextlib.contextmanager
+    def repeated(self) -> Iterator[None]:
+        """Afterwards the generators go on from where they were."""
+        with torch.random.fork_rng(devices=list(self._on_cards)):
+            self.rewind()
+            yield
+
+
+def note_origins() -> None:
+    state = capture()
+    _origins.update({name: _fingerprint(state[name]) for name in ("python", "numpy") if name in state})
+
+
+def _fingerprint(state: Any) -> str:
+    return hashlib.sha256(pickle.dumps(state)).hexdigest()[:16]
+
+
+def capture(loader: Any = None) -> dict[str, Any]:
+    state: dict[str, Any] = {"python": random.getstate(), "cpu": torch.get_rng_state()}
+    state.update(rank=identity.place()[0], origins=_origins)
+    if "numpy.random" in sys.modules:
+        state["numpy"] = sys.modules["numpy.random"].get_state()
+    if torch.cuda.is_initialized():
+        state["cuda"] = torch.cuda.get_rng_state()
+    if loader is not None:
+        state["loader"] = [generator.get_state() for generator in _generators(loader)]
+    return state
+
+
+def restore(state: dict[str, Any], loader: Any = None) -> None:
+    """A rank that was killed gets another's state. It takes only the generators that the script had seeded alike on
+    both, or the two would draw the same samples from then on. On a card it keeps its seed and takes the position.
+    """
+    is_own = _is_own(state)
+    alike = {name: is_own or state["origins"].get(name) == _origins.get(name) for name in ("python", "numpy")}
+    if alike["python"]:
+        random.setstate(state["python"])
+    if "numpy" in state and alike["numpy"]:
+        import numpy
+
+        numpy.random.set_state(state["numpy"])
+    if "cuda" in state:
+        on_card = state["cuda"].clone()
+        if not is_own:
+            on_card[_SEED] = torch.cuda.get_rng_state()[_SEED]
+        torch.cuda.set_rng_state(on_card)
+    on_host = [(torch.default_generator, state["cpu"]), *zip(_generators(loader), state.get("loader", ()))]
+    for generator, saved in on_host:
+        if is_own or _has_seed_of(generator, saved):
+            generator.set_state(saved.clone())
+
+
+def _is_own(state: dict[str, Any]) -> bool:
+    """One that names no rank is a framework's own, or was saved by version 0.1."""
+    return state.get("rank") in (None, identity.place()[0])
+
+
+def _has_seed_of(generator: torch.Generator, saved: torch.Tensor) -> bool:
+    return generator.get_state()[_SEED].equal(saved[_SEED])
+
+
+def doubts(state: dict[str, Any]) -> tuple[bool, bool]:
+    """Whether torch's host generator stands elsewhere than this rank left it, and whether that place is lost."""
+    if _is_own(state):
+        return not torch.get_rng_state().equal(state["cpu"]), False
+    return False, not _has_seed_of(torch.default_generator, state["cpu"])
+
+
+def loader_state(loader: Any) -> list[str]:
+    """For a receipt, which is JSON."""
+    return [bytes(generator.get_state().tolist()).hex() for generator in _generators(loader)]
+
+
+def restore_loader(states: list[str], loader: Any) -> None:
+    for generator, state in zip(_generators(loader), states):
+        generator.set_state(torch.tensor(list(bytes.fromhex(state)), dtype=torch.uint8))
+
+
+def _generators(owner: Any) -> Iterator[torch.Generator]:
+    if isinstance(owner, torch.Generator):
+        yield owner
+    for name in _INNER:
+        if (inner := getattr(owner, "__dict__", {}).get(name)) is not None:
+            yield from _generators(inner)
+
+
+def digest(batch: Any) -> str:
+    """Tells whether a loader gives the same batch as it did in an earlier process."""
+    leaves = tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
+    sample = [_sample(leaf) for leaf in leaves if torch.is_tensor(leaf)]
+    return hashlib.sha256(
+        repr([sample, [leaf for leaf in leaves if isinstance(leaf, (str, int))]]).encode()
+    ).hexdigest()[:16]
+
+
+def _sample(tensor: torch.Tensor) -> list[Any]:
+    """On the host, since picking the values would take memory on a card that may be full."""
+    return tensor.detach().cpu().flatten()[:: max(1, tensor.numel() // 4096)].tolist()

@@ -1,0 +1,47 @@
+"""The one record of a running loop that all parts of the agent share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from safelaunch.core.rungs import Capability
+
+
+class Capabilities(set[Capability]):
+    """The set holds what a loop can do, and `reasons` says why it cannot do the rest."""
+
+    def __init__(self, lost: Mapping[Capability, str]) -> None:
+        """What is `lost` with a library's name stays lost, whoever offers it."""
+        self.reasons, self._lost = dict(lost), lost
+
+    def offer(self, *names: Capability, unless: str | None = None) -> None:
+        for name in names:
+            reason = self._lost.get(name, unless)
+            (self.discard if reason else self.add)(name)
+            self.reasons.pop(name, None)
+            self.reasons.update({name: reason} if reason else {})
+
+
+@dataclass
+class Status:
+    """The status says where a loop stands now, and what it can do."""
+
+    can: Capabilities
+    store: Path  # for our checkpoints
+    rank: int = 0
+    world: int = 1
+    step: int = 0  # the optimizer steps that the host has finished
+    first_step: int = 0
+    total_steps: int | None = None
+    longest_step: float = 0.0
+    treated: int = 0  # batches
+    facts: dict[str, Any] = field(default_factory=dict)
+    may_run_ahead: bool = True  # of the device, since a draft of a checkpoint is cheap and complete
+    is_updating: bool = False  # the host is between two steps; it stays so if the optimizer fails
+    parked: bool = False  # it has answered an order to save, with or without a checkpoint
+    masked: frozenset[Any] = frozenset()  # parameters that are frozen only while a redo leaves them out
+    swing: float = 0.0  # the bytes that the largest pass so far is predicted to take
+    is_unsure: bool = True  # of the room that the optimizer will find

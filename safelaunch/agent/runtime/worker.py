@@ -1,0 +1,201 @@
+"""This process as a worker of the run: its plan, its journal, and what it is doing now."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from safelaunch.agent import compat
+from safelaunch.agent.runtime import identity
+from safelaunch.agent.runtime.status import Status
+from safelaunch.core import codec, interruptions
+from safelaunch.core.control import Order, Orders
+from safelaunch.core.folder import PLAN_VARIABLE, RunFolder
+from safelaunch.core.journal import Journal, writer_name
+from safelaunch.core.memory import Footprint
+from safelaunch.core.records import Failure, Hello, Notice, Phase, Plan, Remedies
+from safelaunch.core.rungs import Capability
+
+
+class ActiveLoop(Protocol):
+    """This is as much of the loop that is training as the parts below it may know."""
+
+    status: Status
+
+    def hear(self, orders: dict[str, Order]) -> int:
+        """On the heartbeat's thread. Returns the step to report."""
+
+    def run_backward(self, run: Callable[[], None], roots: Any, *, simple: bool) -> None: ...
+
+    def recover(self) -> None: ...
+
+    def footprint(self, card: str | None = None) -> Footprint: ...
+
+    def rescue(self, failure: Failure | None) -> None: ...
+
+    def in_hand(self, failure: Failure) -> Failure: ...
+
+
+class Unsupported(Exception):
+    """A library lacks a name without which its loop cannot be followed. The user has been told."""
+
+
+class Worker:
+    """The worker is this process as a member of the run."""
+
+    def __init__(self) -> None:
+        path = Path(os.environ[PLAN_VARIABLE])
+        self.plan = codec.load(Plan, path)
+        self.policy = self.plan.policy
+        self.folder = RunFolder.of_plan(path)
+        self.host = os.uname().nodename
+        self.script = identity.script()
+        self.arguments = identity.arguments()
+        self.stage = identity.stage(self.script, self.arguments)
+        self.remedies = self._inherited_remedies()
+        self.in_force: dict[str, Any] = {}  # the settings that took effect
+        self.able: set[str] = set()  # the settings that the libraries in use offer before a loop has begun
+        self.known: dict[str, Any] = {}  # fields of a Footprint that an adapter can tell before a loop has begun
+        self.last: tuple[Footprint, tuple[str, ...]] | None = None  # what the last loop held, and could do
+        self.may_find_loops = True  # not where the loop of a framework that we cannot follow might be taken for one
+        self.on_hello: list[Callable[[], None]] = []
+        self.forget_process()
+
+    def forget_process(self) -> None:
+        """A forked child is no worker until it trains."""
+        self.pid = os.getpid()
+        self.journal = Journal(
+            self.folder.journal, writer_name(self.host, self.pid, self.attempt), attempt=self.attempt
+        )
+        self.orders = Orders(self.folder.orders(self.attempt))
+        self.greeted = False
+        self.loop = None
+        self.phase: Phase | None = "load"
+        self.moves = 0
+        self.last_step: int | None = None  # of a hand-written loop, which has no end that would record it
+        self.adopted = False  # a framework's adapter has the loop in hand
+        self._told: set[str] = set()
+
+    @property
+    def loop(self) -> ActiveLoop | None:
+        """Held weakly, so that a script can still free a model that it is done with."""
+        return self._loop() if self._loop else None
+
+    @loop.setter
+    def loop(self, loop: ActiveLoop | None) -> None:
+        self._loop = weakref.ref(loop) if loop else None
+
+    @property
+    def attempt(self) -> int:
+        return self.plan.attempt
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.remedies.settings
+
+    def _inherited_remedies(self) -> Remedies:
+        if self.stage in self.plan.stages or not self.plan.failed_stage:
+            return self.plan.stages.get(self.stage, Remedies())
+        # A shell script may put the time into its arguments, which makes a new stage of the same command.
+        claims = self.folder.root.glob(f"attempts/*/claims/{self.stage}.*")
+        same_script = any(self.folder.root.glob(f"attempts/*/claims/{self.plan.failed_stage}.*.{self._script_key()}"))
+        known = any(claim.parent != self.folder.claims(self.attempt) for claim in claims)
+        return self.plan.stages.get(self.plan.failed_stage, Remedies()) if same_script and not known else Remedies()
+
+    def _script_key(self) -> str:
+        return identity.stage(self.script, ())
+
+    def claim(self, what: str) -> int:
+        """How many times this rank of this stage has claimed `what` before, in this attempt and in any process."""
+        folder = self.folder.claims(self.attempt)
+        folder.mkdir(parents=True, exist_ok=True)
+        count = 0
+        while True:
+            with contextlib.suppress(FileExistsError):
+                name = f"{self.stage}.{what}{count}.{identity.place()[0]}.{self._script_key()}"
+                (folder / name).touch(exist_ok=False)
+                return count
+            count += 1
+
+    def hello(self) -> None:
+        if self.greeted:
+            return
+        from safelaunch.core.secrets import mask_command
+
+        self.greeted = True
+        rank, world = identity.place()
+        self.write(Hello(self.pid, self.host, self.stage, self.script, rank, world, mask_command(self.arguments)))
+        with self.guard("start"):
+            self.claim("start")
+        for hook in self.on_hello:
+            with self.guard("start"):
+                hook()
+
+    def write(self, record: Any) -> None:
+        self.journal.write(record)
+
+    def tell(self, text: str, topic: str = "note") -> None:
+        if text not in self._told:
+            from safelaunch.core.secrets import mask
+
+            self._told.add(text)
+            self.write(Notice(mask(text), topic))
+
+    def enter(self, phase: Phase | None) -> None:
+        self.phase = phase
+        self.moves += 1
+
+    @contextlib.contextmanager
+    def during(self, phase: Phase) -> Iterator[None]:
+        """An exception leaves the phase as it is, for the diagnosis."""
+        before = self.phase
+        self.enter(phase)
+        yield
+        self.enter(before)
+
+    @contextlib.contextmanager
+    def adopting(self) -> Iterator[None]:
+        before, self.adopted = self.adopted, True
+        try:
+            yield
+        finally:
+            self.adopted = before
+
+    def bar(self, name: str) -> None:
+        self.remedies = replace(self.remedies, barred=(*self.remedies.barred, name))
+
+    def lacks(self, scope: str) -> dict[Capability, str]:
+        """What is lost, and why, with the names of this scope in `compat` that are missing."""
+        for line in compat.lines(scope):
+            self.tell(line)
+        return compat.lost(scope)
+
+    def require(self, *scopes: str) -> dict[Capability, str]:
+        lost = {name: reason for scope in scopes for name, reason in self.lacks(scope).items()}
+        if "following" in lost:
+            raise Unsupported(lost["following"])
+        return lost
+
+    def vital(self, what: str, *, resuming: bool = False) -> contextlib.AbstractContextManager[None]:
+        """A remedy or a resume that is planned and cannot be applied fails the attempt; without one, we only watch."""
+        if resuming:
+            return contextlib.nullcontext()
+        return contextlib.suppress(Unsupported) if self.settings else self.guard(what)
+
+    @contextlib.contextmanager
+    def guard(self, what: str) -> Iterator[None]:
+        """For work that only watches: its faults are logged and the training goes on."""
+        try:
+            yield
+        except Unsupported:
+            pass
+        except Exception as error:
+            interruptions.pass_on(error)
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            self.tell(f"a fault in our {what} hook ({error!r}, {Path(place.filename).name}:{place.lineno})", "fault")

@@ -1,0 +1,66 @@
+"""Every backward pass goes through here, whoever calls it: to be weighted, left out, or taken over."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from safelaunch.agent.runtime.patching import nothing, replaced, wrap
+from safelaunch.agent.runtime.worker import Worker
+
+
+@dataclass
+class _State:
+    weight: float | None = None  # None: as the caller wants it
+    before: Callable[[], None] = nothing
+    running: bool = False
+    reentered: bool = False  # reentrant checkpointing, under which a weight may accumulate twice in one pass
+
+
+state = _State()
+
+
+def install(worker: Worker) -> None:
+    def backward(original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if state.running:
+            state.reentered = True
+            return original(tensors, *args, **kwargs)
+        if state.weight is not None:
+            roots = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+            # Any other pass without a graph would add nothing to the step, and gets torch's own error.
+            if not any(root.requires_grad for root in roots) and (not state.weight or _is_masked(worker)):
+                return None  # a probe, or a redo in which every parameter that it reaches is done
+            state.before()
+            tensors = [root * state.weight for root in roots] if state.weight != 1 else roots
+
+        def run() -> None:
+            state.running = True
+            try:
+                original(tensors, *args, **kwargs)
+            finally:
+                state.running = False
+
+        loop = worker.loop
+        if loop is None:
+            return run()
+        worker.enter("backward")
+        if state.weight is not None:
+            return run()
+        keeps_graph = any(args[1:3]) or kwargs.get("retain_graph") or kwargs.get("create_graph")
+        return loop.run_backward(run, tensors, simple=not keeps_graph and kwargs.get("inputs") is None)
+
+    wrap(torch.autograd, "backward", backward)
+
+
+def _is_masked(worker: Worker) -> bool:
+    return bool(worker.loop and worker.loop.status.masked)
+
+
+@contextlib.contextmanager
+def weighted(weight: float, before: Callable[[], None] = nothing) -> Iterator[None]:
+    with replaced(state, "weight", weight), replaced(state, "before", before):
+        yield

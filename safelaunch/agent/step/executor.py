@@ -1,0 +1,116 @@
+"""The one place where a pass is run, fails, and is run again."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from safelaunch.agent import remedies
+from safelaunch.agent.remedies import Site, micro_batch
+from safelaunch.agent.remedies.max_length import Truncation
+from safelaunch.agent.remedies.micro_batch import Part
+from safelaunch.agent.runtime import anatomy
+from safelaunch.agent.runtime.batch import Batch
+from safelaunch.agent.runtime.patching import nothing, replaced
+from safelaunch.agent.runtime.rng import Draws
+from safelaunch.agent.step.planner import BatchPlanner, Control, LossOf
+from safelaunch.core import cost
+from safelaunch.core.rungs import PLAIN, SWITCHES, Capability, Treatment
+
+
+class Executor:
+    """An executor runs passes under the treatments that its planner gives. Training and evaluation have one each."""
+
+    def __init__(self, site: Site, control: Control) -> None:
+        self.site, self.worker, self.status, self.strategy = site, site.worker, site.status, site.strategy
+        self.planner, self.truncation = BatchPlanner(site, control), Truncation(site)
+
+    def run(self, work: Pass) -> Any:
+        planner, began = self.planner, time.perf_counter()
+        for repeats in itertools.count():
+            try:
+                result = work.treated(planner.treatment) if repeats else work.first()
+                break
+            except Exception as caught:
+                error = caught
+            with work.salvaging() as redoable:
+                planner.answer(error, work.batch, work.loss_of, repeats=repeats, redoable=redoable)
+            del error
+        seconds = time.perf_counter() - began
+        planner.succeeded(work.batch, work.parts, seconds, redone=bool(repeats), complete=work.is_complete)
+        return result
+
+    def divide(self, whole: Part, treatment: Treatment) -> list[Part]:
+        least = 1 if self.site.evaluating else self.worker.policy.min_micro_batch
+        return micro_batch.divide(whole, treatment.part_tokens, self.planner.weighting, least)
+
+    def fillers(self, parts: list[Part], treatment: Treatment) -> list[Part]:
+        """So many that every rank runs the same number of parts."""
+        if not (treatment.part_tokens and self.planner.weighting):
+            return []
+        count = int(self.strategy.agree([len(parts)])[0]) - len(parts)
+        return [micro_batch.filler(parts[0], self.planner.weighting)] * count if count else []
+
+    @contextlib.contextmanager
+    def applied(self, treatment: Treatment, *, judged: bool = True, replica: Any = None) -> Iterator[None]:
+        """`judged`: the loss is computed inside, so a switch sees its effect. `replica` runs in the model's place."""
+        site, model = self.site, self.strategy.model
+        twins = {} if replica is None else dict(zip(model.modules(), replica.modules()))
+        blocks, head = [twins.get(block, block) for block in site.blocks], twins.get(site.head, site.head)
+        tokens = cost.part_tokens(self.planner.shape, treatment, self.worker.policy)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.strategy.eager())
+            for config in anatomy.configs(model) if not site.evaluating else ():
+                if vars(config).get("use_cache"):
+                    stack.enter_context(replaced(config, "use_cache", False))
+            for name in (name for name in SWITCHES if name in treatment.switches):
+                decline = functools.partial(self._decline, name) if judged else nothing
+                here = replace(site, blocks=blocks, head=head, tokens=tokens, decline=decline)
+                stack.enter_context(remedies.find(name).applied(here))
+            yield
+
+    def _decline(self, name: Capability, why: str) -> None:
+        self.planner.unable.add(name)
+        self.worker.tell(f"{name} does not apply: {why}")
+
+
+class Pass:
+    """A pass is the work on one batch that is redone if it fails. Each kind fills in `plain` and `treated`."""
+
+    is_complete = True  # no backward is still to come
+
+    def __init__(self, executor: Executor, batch: Batch, loss_of: LossOf) -> None:
+        """`loss_of` runs a few rows for a trial."""
+        self.executor, self.batch, self.loss_of = executor, batch, loss_of
+        self.worker, self.planner, self.strategy = executor.worker, executor.planner, executor.strategy
+        self.parts: list[int] = []  # the rows of each part that has run under a treatment
+
+    def first(self) -> Any:
+        self.worker.enter("eval" if self.planner.evaluating else "forward")
+        self.strategy.begin_batch()
+        self.draws = Draws(memory.where for memory in self.strategy.memories)
+        if not self.planner.evaluating:
+            self.executor.truncation.count(self.batch)
+        self.planner.plan(self.batch, self.loss_of)
+        if self.planner.treatment != PLAIN:
+            return self.treated(self.planner.treatment)
+        with self.planner.observing(self.batch.shape):
+            return self.plain()
+
+    def plain(self) -> Any:
+        raise NotImplementedError
+
+    def treated(self, treatment: Treatment) -> Any:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def salvaging(self) -> Iterator[bool]:
+        """Around the answer to a failure. Gives whether the pass can be redone, and then takes back what it did."""
+        yield True
+        self.strategy.buffers.back_to_batch()
+        self.draws.rewind()

@@ -1,0 +1,209 @@
+"""A batch whose forward and backward the script calls itself, so that every remedy has to live behind forward."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from safelaunch.agent.remedies import allocator
+from safelaunch.agent.remedies.stand_in import made_real
+from safelaunch.agent.runtime import gradients
+from safelaunch.agent.runtime.batch import Batch, as_batch, call
+from safelaunch.agent.runtime.patching import replaced, wrapped
+from safelaunch.agent.step import backward, outputs
+from safelaunch.agent.step.executor import Executor, Pass
+from safelaunch.agent.step.split import Split
+from safelaunch.core.rungs import Treatment
+
+_KEPT_SHARE = 0.1  # of a pass's memory, for the gradients that make a redo of backward possible
+
+
+class Interceptor:
+    """An interceptor stands between the script and its model, and makes a pass of each forward and each backward."""
+
+    def __init__(self, executor: Executor, root: Callable[..., Any]) -> None:
+        """`root` calls the outermost wrapper."""
+        self.executor, self.root = executor, root
+        self.planner, self.strategy, self.status = executor.planner, executor.strategy, executor.status
+        self.parts = [1]  # of the last forward that was treated
+        self._last: _Forward | None = None
+        self._has_loss: bool | None = None
+        self._until_backward = contextlib.ExitStack()
+
+    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._last, work = None, _Forward(self, self._batch(args, kwargs))
+        self._until_backward.close()
+        self._take_stock(work.batch)
+        output = self.executor.run(work)
+        if not self.planner.evaluating:
+            self._until_backward = self.until_gradients(self.planner.treatment)
+            self._has_loss = any(map(self.is_loss, outputs.leaves(output)))
+            self._last = work.watched(output) if "redo" in self.status.can and not self.strategy.lockstep else None
+        return output
+
+    def backward(self, run: Callable[[], None], roots: Any, *, simple: bool) -> None:
+        """`simple`: the script keeps no graph, and wants the gradients of all parameters."""
+        last, self._last, backward.state.reentered = self._last, None, False
+
+        def run_treated() -> None:
+            with self._until_backward:
+                run()
+
+        if last:
+            _Backward(last, run_treated, [roots] if isinstance(roots, torch.Tensor) else roots, simple).finish()
+        else:
+            run_treated()
+            self.planner.prove()
+
+    def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+        return as_batch(args, kwargs)
+
+    def is_loss(self, value: Any) -> bool:
+        return outputs.is_scalar(value)
+
+    def until_gradients(self, treatment: Treatment) -> contextlib.ExitStack:
+        """What a treatment needs during backward."""
+        stack = contextlib.ExitStack()
+        if "allocator" in treatment.switches:
+            stack.enter_context(allocator.applied())
+        return stack
+
+    def _take_stock(self, batch: Batch) -> None:
+        """If the script makes the loss from the logits, a split would hold them all, and a cut misalign them."""
+        planner, has_loss = self.planner, batch.labels is not None if self._has_loss is None else self._has_loss
+        planner.prior, planner.loss_is_outside = "predicted" if has_loss else "rows", not has_loss
+        planner.withheld = set() if has_loss else {"max_length"}
+        if not has_loss and self._can_chunk_outside() and not planner.evaluating:
+            planner.withheld.add("micro_batch")
+
+    def _can_chunk_outside(self) -> bool:
+        """And is it the better way? Small logits cost less whole than the activations that a split would save."""
+        appetite, able = self.executor.site.meter.appetite, self.status.can - self.planner.unable
+        is_worth_it = appetite.logits > appetite.boundaries + appetite.block
+        return is_worth_it and "chunked_loss" in able.intersection(self.executor.worker.policy.ladder)
+
+    def _trial(self, inputs: Any) -> Any:
+        return call(self.root, inputs)
+
+    def loss_of(self, inputs: Any) -> Any:
+        output = self._trial(inputs)
+        if not outputs.is_plain(output):
+            raise TypeError("the model returns counts or objects that cannot be joined from parts")
+        self._has_loss = any(map(outputs.is_scalar, outputs.leaves(output)))
+        return outputs.as_loss(output)
+
+    def treated(self, batch: Batch, treatment: Treatment) -> Any:
+        def forward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return self._in_parts(functools.partial(call, original), as_batch(args, kwargs), treatment)
+
+        with self.strategy.eager(), wrapped(self.strategy.model, "forward", forward):
+            return call(self.root, batch.inputs)
+
+    def _in_parts(self, run: Callable[[Any], Any], batch: Batch, treatment: Treatment, replica: Any = None) -> Any:
+        split = Split(self.executor, batch, treatment, has_loss=bool(self._has_loss), replica=replica)
+        self.parts = [len(part.rows) for part in split.parts]
+        if len(split.turns) > 1 or (split.parts[0].trims and treatment.part_tokens):  # it may fit without its padding
+            return split.output(run)
+        with self.executor.applied(treatment, judged=False, replica=replica), self.strategy.alone():
+            return run(batch.inputs)
+
+
+class _Forward(Pass):
+    """One that backward may have to run again."""
+
+    def __init__(self, interceptor: Interceptor, batch: Batch) -> None:
+        super().__init__(interceptor.executor, batch, interceptor.loss_of)
+        self.interceptor, self.is_complete, kind = interceptor, self.planner.evaluating, self.strategy.memory.name
+        self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        self.ends: dict[Any, dict[int, int]] = {}  # for each last node, its outputs' places in the leaves
+        self.arrived: dict[int, Any] = {}  # the gradients that backward brought, by place
+
+    def plain(self) -> Any:
+        return call(self.interceptor.root, self.batch.inputs)
+
+    def treated(self, treatment: Treatment) -> Any:
+        batch = self.executor.truncation.cut(self.batch, treatment.max_length)
+        output = self.strategy.resume_forward(lambda: self.interceptor.treated(batch, treatment))
+        self.parts = self.interceptor.parts
+        self.planner.note_peak()
+        return output
+
+    def watched(self, output: Any) -> _Forward:
+        """Notes the gradients that the script's own loss gives the outputs."""
+        for place, leaf in enumerate(outputs.leaves(output)):
+            if type(leaf) is torch.Tensor and leaf.grad_fn is not None:
+                self.ends.setdefault(leaf.grad_fn, {}).setdefault(leaf.output_nr, place)
+        room = max(2**20, _KEPT_SHARE * self.executor.status.swing)
+        for node, places in self.ends.items():
+            node.register_prehook(functools.partial(_note, self.arrived, places, room))
+        return self
+
+    def keep_outer_gradients(self, roots: list[Any]) -> bool:
+        """Keeps those from the script's own loss. False where running the model again would not give it all."""
+        outer = list(outputs.graph(roots, until=self.ends))
+        reached = [node for node in outer if node in self.ends]
+        places = [place for node in reached for place in self.ends[node].values()]
+        past_the_model = any(hasattr(node, "variable") for node in outer)
+        behind_it = any(getattr(leaf, "requires_grad", False) for leaf in outputs.leaves(self.batch.inputs))
+        # An output that the model itself goes on with has the gradient of that use in it too.
+        mixed = any(node in reached for node in outputs.graph([n for node in reached for n in outputs.following(node)]))
+        complete = bool(places) and set(places) <= self.arrived.keys()
+        self.arrived = {place: self.arrived[place] for place in places if self.arrived.get(place) is not None}
+        return complete and not (past_the_model or behind_it or mixed)
+
+
+def _note(arrived: dict[int, Any], places: dict[int, int], room: float, given: tuple[Any, ...]) -> None:
+    if sum(gradient.nbytes for gradient in given if gradient is not None) <= room:
+        arrived.update({place: given[number] for number, place in places.items()})
+
+
+class _Backward(Pass):
+    """Its redo runs the forward again, and gives that the gradients which had arrived from the script's own loss."""
+
+    def __init__(self, last: _Forward, run: Callable[[], None], roots: Any, simple: bool) -> None:
+        super().__init__(last.executor, last.batch, last.loss_of)
+        self._last, self._run, self._roots, self._redoable = last, run, roots, simple
+        self._before, self._start = gradients.versions(self.strategy.parameters), list[int]()
+        self._done: frozenset[Any] = frozenset()
+
+    def finish(self) -> None:
+        self.executor.run(self)
+        if self.parts and self.strategy.armed:
+            with backward.weighted(1):
+                self.strategy.rejoin(gradients.changed(self.strategy.parameters, self._start))
+
+    def first(self) -> None:
+        self._run()
+
+    def treated(self, treatment: Treatment) -> None:
+        last, strategy, done = self._last, self.strategy, self._done
+        self._before = gradients.versions(strategy.parameters)
+        strategy.buffers.back_to_batch()
+        batch, status = self.executor.truncation.cut(self.batch, treatment.max_length), self.executor.status
+        with replaced(status, "masked", done), gradients.left_out(done), strategy.apart(), last.draws.repeated():
+            with torch.enable_grad(), torch.autocast(*last.autocast):
+                found = outputs.leaves(last.interceptor.treated(batch, treatment))
+            with backward.weighted(1), last.interceptor.until_gradients(treatment):
+                torch.autograd.backward([made_real(found[place]) for place in last.arrived], [*last.arrived.values()])
+        self.parts = last.interceptor.parts
+
+    @contextlib.contextmanager
+    def salvaging(self) -> Iterator[bool]:
+        last, parameters = self._last, self.strategy.parameters
+        if not self._start:
+            nodes, self._start = [root.grad_fn for root in self._roots], gradients.versions(parameters)
+            self._redoable = self._redoable and last.keep_outer_gradients(nodes)
+            outputs.empty(outputs.graph(nodes))
+            last.ends.clear()
+        finished = gradients.changed(parameters, self._before)
+        is_known = not finished or (not backward.state.reentered and self.strategy.can_tell_finished(self._before))
+        self._redoable = self._redoable and is_known and not gradients.are_consumed_in_backward(parameters)
+        self._done |= finished
+        if self._redoable and not all(map(last.interceptor.is_loss, last.arrived.values())):
+            self.planner.withheld |= {"micro_batch", "max_length"}  # they belong to the dropout of the whole batch
+        with torch.autocast(*last.autocast):
+            yield self._redoable

@@ -1,0 +1,150 @@
+"""What a model returns: taken apart, joined from the parts of a batch, and followed into its graph."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from safelaunch.agent.remedies.stand_in import StandIn, as_now
+from safelaunch.core import interruptions
+
+
+def leaves(output: Any) -> list[Any]:
+    if isinstance(output, (dict, tuple, list)):
+        return [leaf for item in (output.values() if isinstance(output, dict) else output) for leaf in leaves(item)]
+    return [output]
+
+
+def rebuilt(like: Any, values: Iterator[Any]) -> Any:
+    if isinstance(like, dict):
+        made = copy.copy(like)
+        for name, item in like.items():
+            made[name] = rebuilt(item, values)
+        return made
+    if isinstance(like, (tuple, list)):
+        items = [rebuilt(item, values) for item in like]
+        return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)
+    return next(values)
+
+
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim == 0 and value.is_floating_point()
+
+
+def is_plain(output: Any) -> bool:
+    """A number may be a count, and tensors may hide in an object. A cache takes no part in the loss."""
+
+    def is_joinable(leaf: Any) -> bool:
+        if isinstance(leaf, torch.Tensor):
+            return bool(leaf.ndim) or is_scalar(leaf)
+        return leaf is None or isinstance(leaf, str) or type(leaf).__name__.endswith("Cache")
+
+    return all(map(is_joinable, leaves(output)))
+
+
+def as_loss(output: Any) -> Any:
+    """The model's own loss or, for a trial, a number that depends on every row."""
+    tensors = [leaf for leaf in leaves(output) if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()]
+    return sum([leaf for leaf in tensors if is_scalar(leaf)] or [leaf.float().square().mean() for leaf in tensors])
+
+
+def _refuse(pieces: list[Any]) -> Any:
+    raise ValueError("an output of the model has no row for each row of the batch")
+
+
+def join(
+    pieces: Sequence[Any],
+    parts: Sequence[Sequence[int]],
+    weights: Sequence[float],
+    *,
+    group: int = 1,
+    otherwise: Callable[[list[Any]], Any] = _refuse,
+) -> Any:
+    """One output of the whole batch, from that of each part. Numbers are weighted, and rows go back into their order.
+
+    A row may be `group` lines, as in `Batch`. `otherwise` joins tensors that are neither.
+    """
+    last, order = pieces[-1], [row for rows in parts for row in rows]
+    if not isinstance(last, (torch.Tensor, float)):
+        return None if type(last).__name__.endswith("Cache") else last
+    for lines in {1, group} if isinstance(last, torch.Tensor) else ():
+        if all(piece.shape[:1] == (lines * len(rows),) for piece, rows in zip(pieces, parts)):
+            whole = torch.cat([_widened(piece, pieces).unflatten(0, (lines, -1)) for piece in pieces], 1)
+            is_in_order = order == sorted(order)
+            return (whole if is_in_order else whole[:, torch.tensor(order, device=whole.device).argsort()]).flatten(
+                0, 1
+            )
+    if isinstance(last, float) or last.numel() == 1:
+        return sum(piece * weight for piece, weight in zip(pieces, weights) if weight)
+    return otherwise(list(pieces))
+
+
+def _widened(piece: torch.Tensor, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The parts may have lost different amounts of padding."""
+    missing = max(each.shape[1] for each in pieces) - piece.shape[1] if piece.ndim > 1 else 0
+    return torch.nn.functional.pad(piece, (0, 0) * (piece.ndim - 2) + (0, missing)) if missing else piece
+
+
+class Deferred(StandIn):
+    """This large output is computed only if the script uses it. Most scripts take the loss and nothing else."""
+
+    rung = "micro_batch"
+    compute: Callable[[], torch.Tensor]
+
+    @staticmethod
+    def __new__(cls: Any, shape: Sequence[int], like: torch.Tensor, compute: Callable[[], torch.Tensor]) -> Any:
+        deferred = cls.outline(shape, like.dtype, like.device)
+        deferred.compute = functools.cache(as_now(compute, like.device.type))
+        return deferred
+
+    def made_real(self) -> torch.Tensor:
+        return self.compute()
+
+    def then(self, change: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype | None = None) -> Deferred:
+        like = torch.empty(0, dtype=dtype or self.dtype, device=self.device)
+        return Deferred(self.shape, like, lambda: change(self.compute()))
+
+    def change(self, change: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        before = self.compute
+        self.compute = functools.cache(lambda: change(before()))
+
+    @classmethod
+    def lazily(cls, function: Any, args: Any, kwargs: Any) -> Any:
+        # Accelerate does this to every output under mixed precision.
+        return args[0].then(function, torch.float32) if function is torch.Tensor.float else None
+
+
+def graph(roots: Sequence[Any], *, until: Collection[Any] = ()) -> Iterator[Any]:
+    """The nodes behind `roots`. Those in `until` are given too, but not what lies behind them."""
+    seen, waiting = {None}, list(roots)
+    while waiting:
+        node = waiting.pop()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [] if node in until else following(node)
+
+
+def following(node: Any) -> list[Any]:
+    return [each for each, _ in node.next_functions]
+
+
+def empty(nodes: Iterator[Any]) -> None:
+    """Frees what a graph has saved, though the script's variables keep the graph itself alive."""
+    for node in nodes:
+        for name in _saved_names(node.__class__):
+            try:
+                saved = getattr(node, name)
+                for each in saved if isinstance(saved, tuple) else (saved,):
+                    each.register_hooks(lambda _: None, lambda _: None)
+            except RuntimeError as error:  # freed already, or held by other hooks
+                interruptions.pass_on(error)
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]

@@ -1,0 +1,251 @@
+"""Measures each batch and each failure, and asks the core how the batch is to be run."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+
+from safelaunch.agent.remedies import Site, allocator, weighting
+from safelaunch.agent.runtime import cap, failures, mistakes, peers
+from safelaunch.agent.runtime.batch import Batch
+from safelaunch.agent.step import backward
+from safelaunch.core import cost, interruptions
+from safelaunch.core.in_place import Situation
+from safelaunch.core.ladder import climb
+from safelaunch.core.memory import Budget, Footprint, Shape
+from safelaunch.core.records import Decision, Diagnosis, Failure, Lossy, Measured, Treated
+from safelaunch.core.rungs import PLAIN, SWITCHES, Capability
+
+_MOST_REDOS = 12
+LossOf = Callable[[Any], Any]
+
+
+class Control(Protocol):
+    """This is what a step may ask of the loop that it is in."""
+
+    def footprint(self, card: str | None = None) -> Footprint: ...
+
+    def carry_out(self, decision: Decision, error: Exception | None = None) -> None: ...
+
+
+def situation(site: Site, can: Collection[str]) -> Situation:
+    return Situation(site.worker.policy, site.worker.remedies, frozenset(can), site.worker.stage, site.status.step)
+
+
+class BatchPlanner:
+    """The batch planner holds the treatment of the batch in hand, and what earlier batches have shown."""
+
+    def __init__(self, site: Site, control: Control) -> None:
+        self.site, self.control, self.evaluating = site, control, site.evaluating
+        self.worker, self.status, self.strategy = site.worker, site.status, site.strategy
+        self.weighting: weighting.Weighting | None = None
+        self.fitted: Shape | None = None
+        self.shape = Shape(1, 1)  # of the batch in hand; under lockstep, the largest of any rank
+        self.prior = "predicted"
+        self.loss_is_outside = False  # in the script's own code, where no failure can be caught
+        self.unable: set[Capability] = set()
+        self.withheld: set[Capability] = set()  # for the batch in hand
+        self.treatment = PLAIN
+        self._announced = 0
+        self._proven: set[str] = set()
+        self._reported: set[tuple[str, ...]] = set()
+        self._undone = self._peak = 0
+        self._room = math.inf  # for the batch in hand, if it is the largest so far
+
+    @property
+    def budget(self) -> Budget | None:
+        return self.worker.remedies.eval_budget if self.evaluating else self.worker.remedies.budget
+
+    def able(self, batch: Batch) -> set[Capability]:
+        able = {
+            name for name in self.status.can - self.unable - self.withheld if name not in self.worker.remedies.barred
+        }
+        if self.evaluating:
+            able -= {"max_length", "split_reruns", *(name for name in SWITCHES if not SWITCHES[name].in_evaluation)}
+            able -= {"micro_batch"} if "eval_batch" not in self.worker.policy.remedies else set()
+        if not batch.is_splittable:
+            self.worker.tell("micro_batch does not apply: the inputs are not made of rows")
+            able.discard("micro_batch")
+        if not self.site.meter.appetite.logits:
+            able.discard("chunked_loss")
+        if not batch.is_sequence:
+            able.discard("max_length")
+        if "micro_batch" in able and self.weighting and self.weighting.inexact:
+            able = able - {"micro_batch"} | {"lossy_split"}
+        return able
+
+    def plan(self, batch: Batch, loss_of: LossOf) -> None:
+        self.shape = shape = batch.shape
+        self.treatment, self._peak, self._room = PLAIN, 0, math.inf
+        if shape.tokens > self._announced and not self.evaluating:
+            self._announced, self.status.is_unsure = int(1.1 * shape.tokens), True
+            with self.worker.guard("measuring"):
+                self._measure(batch)
+        budget = self.budget
+        if budget is None:
+            return
+        if self.strategy.lockstep:
+            self.shape = Shape(*map(int, self.strategy.agree([shape.rows, shape.length])))
+        if cost.demand(self.shape, PLAIN, budget, self.worker.policy) > budget.aim:
+            self.shape = replace(self.shape, longest=int(self.strategy.agree([batch.counted_shape.longest or 0])[0]))
+            self._find_weighting(batch, loss_of)
+            self._choose(batch)
+
+    def _measure(self, batch: Batch) -> None:
+        """Before a batch that is the largest so far."""
+        held = self.control.footprint()
+        self._room = held.room
+        self.worker.write(Measured(held, batch.shape, tuple(sorted(self.status.can))))
+        mistakes.look_at_length(self.worker, batch.length * batch.is_text)
+        is_final = self.loss_is_outside or (held.device == "cpu" and cap.current() is None)  # the kernel kills
+        is_open = is_final and self.worker.policy.forecast and not (self.budget or self.strategy.lockstep)
+        if is_open and self.fitted and self._plain_demand(batch.shape) > held.room:
+            decision = situation(self.site, self.able(batch)).before_batch(held, batch.counted_shape, self.fitted)
+            if decision:
+                self.control.carry_out(decision)
+
+    def _plain_demand(self, shape: Shape) -> float:
+        budget = Budget(0, 0, self.site.meter.appetite, self.strategy.memory.name)
+        return cost.demand(shape, PLAIN, budget, self.worker.policy)
+
+    def _choose(self, batch: Batch) -> None:
+        assert self.budget
+        able, lossy = self.able(batch), self.worker.remedies.lossy
+        self.treatment = cost.choose(self.shape, self.budget, self.worker.policy, able, lossy=lossy)
+        if self.evaluating and self.treatment.part_tokens and self._may_return_memory(able):
+            self.treatment = self.treatment.plus("allocator")  # each part's results would stay between freed blocks
+
+    def _may_return_memory(self, able: Collection[str]) -> bool:
+        return self.strategy.memory.name == "cpu" and "allocator" in able and "allocator" in self.worker.policy.ladder
+
+    def _find_weighting(self, batch: Batch, loss_of: LossOf) -> None:
+        if self.weighting or self.shape.rows < 2 or "micro_batch" not in self.able(batch):
+            return
+        strategy = self.strategy
+        try:
+            with strategy.apart(), strategy.eager(), backward.weighted(0), strategy.part(last=False, trial=True):
+                found = weighting.probe(strategy.model, batch.share, loss_of, prior=self.prior, agree=strategy.agree)
+        except Exception as error:
+            if strategy.lockstep or isinstance(error, peers.CollectiveInPass):
+                raise
+            if self._is_exhaustion(self._diagnose(error)[0]):  # that says nothing about the loss
+                self._let_go(error)
+                return
+            found = weighting.Weighting(self.prior, False, f"a trial split failed ({error!r:.200})")
+        self.weighting = found
+        if found.inexact:
+            self.worker.tell(f"micro_batch would be lossy, so it comes last: {found.inexact}")
+
+    def observing(self, shape: Shape) -> contextlib.ExitStack:
+        """Around a pass that runs as the script would."""
+        meter, stack = self.site.meter, contextlib.ExitStack()
+        if shape.length >= 1.5 * meter.length and not (self.strategy.compiled or self.evaluating):
+            stack.enter_context(meter.weighing(shape.tokens, shape.length))
+        # A pass that fails would leave the heap at the cap and in pieces, where its redo could not get by.
+        will_fail = self._room < math.inf and self._plain_demand(shape) > cost.HEAP_WASTE * self._room
+        if will_fail and self._may_return_memory(self.status.can):
+            stack.enter_context(allocator.applied())
+        return stack
+
+    def note_peak(self) -> None:
+        """Between forward and backward. The allocator's own peak is the script's to reset."""
+        if self._peak or self.treatment.rungs not in self._reported:
+            self._peak = max(self._peak, self.strategy.memory.read().used)
+
+    def succeeded(self, batch: Batch, parts: list[int], seconds: float, *, redone: bool, complete: bool) -> None:
+        """`parts` are the sizes of those that were treated. `complete`: no backward is still to come."""
+        status, treatment = self.status, self.treatment
+        status.treated += bool(parts)
+        if parts and (redone or treatment.rungs not in self._reported):
+            self._reported.add(treatment.rungs)
+            figures = len(parts), parts[0], round(seconds, 4), self._peak or None
+            self.worker.write(Treated(status.step, batch.shape, treatment, *figures))
+            if self.weighting and self.weighting.inexact and len(parts) > 1 and not self.evaluating:
+                self.worker.write(
+                    Lossy("micro_batch", f"batches are split, though {self.weighting.inexact}", status.step)
+                )
+        if complete:
+            self.prove()
+
+    def prove(self) -> None:
+        """The batch in hand has got through backward."""
+        self._undone = 0
+        if self.treatment != PLAIN:
+            self._proven.update(self.treatment.rungs)
+        elif self.fitted is None or self.shape.tokens > self.fitted.tokens:
+            self.fitted = self.shape
+            self.status.swing = self.status.swing if self.evaluating else self._plain_demand(self.shape)
+
+    def answer(self, error: Exception, batch: Batch, loss_of: LossOf, *, repeats: int, redoable: bool) -> None:
+        """Sets the treatment for a redo. Raises where there is to be none."""
+        worker, phase = self.worker, self.worker.phase
+        if self.status.is_updating:
+            raise error
+        diagnosis, text = self._diagnose(error)
+        redoable = redoable and "redo" in self.status.can and not self.strategy.lockstep and repeats < _MOST_REDOS
+        now = situation(self.site, self.status.can)
+        if isinstance(error, peers.CollectiveInPass):
+            self.control.carry_out(now.after_collective(str(error)), error)
+        failure = Failure(diagnosis, text, treatment=self.treatment, remedies=worker.remedies)
+        if not self._is_exhaustion(diagnosis):
+            decision = now.after_error(self.treatment, self._proven) if diagnosis.kind == "error" else None
+            if decision:
+                self._let_go(error)
+                failures.record(worker, error, failure)
+            if not (decision and redoable) or self._undone == 2:
+                raise error
+            self._undone += 1
+            self.control.carry_out(decision)
+            self._choose(batch)
+            return
+
+        self._let_go(error)
+        if not self.strategy.lockstep:
+            self.shape = batch.counted_shape
+        if redoable:
+            try:
+                self._find_weighting(batch, loss_of)
+            except peers.CollectiveInPass as collective:
+                worker.remedies, redoable = now.after_collective(str(collective)).remedies, False
+            worker.enter(phase)
+        held, can = self.control.footprint(diagnosis.device), tuple(sorted(self.able(batch)))
+        failure = Failure(diagnosis, text, held, self.shape, self.treatment, self.fitted, worker.remedies, can)
+        failures.record(worker, error, failure)
+        decision = climb(failure, worker.policy, in_place=True, repeats=repeats) if redoable else None
+        if decision is None or decision.action != "redo":
+            raise error
+        self.control.carry_out(decision)
+        self.treatment = decision.treatment or PLAIN
+        if self._may_return_memory(can):
+            self.treatment = self.treatment.plus("allocator")  # the failed pass has left the heap in pieces
+
+    def in_hand(self, failure: Failure) -> Failure:
+        """For a failure in the script's own code, between our hooks."""
+        can = tuple(sorted(set(failure.can) - self.unable - self.withheld))
+        blameless = failure.diagnosis.kind == "error" and set(self.treatment.rungs) <= self._proven
+        treatment = PLAIN if blameless else self.treatment
+        return replace(failure, shape=self.shape, treatment=treatment, fitted=self.fitted, can=can)
+
+    def _diagnose(self, error: Exception) -> tuple[Diagnosis, str]:
+        read = failures.diagnose(self.worker, error)  # first, since it frees the memory that anything else may need
+        interruptions.pass_on(error)
+        return read
+
+    def _is_exhaustion(self, diagnosis: Diagnosis) -> bool:
+        return diagnosis.kind == "device_oom" or (diagnosis.kind == "host_oom" and self.strategy.memory.name == "cpu")
+
+    def _let_go(self, error: BaseException) -> None:
+        """The traceback holds the activations, and so does the autograd engine until it has run again."""
+        failures.detach(error)
+        torch.clear_autocast_cache()  # its casts belong to the graph that failed
+        if "could not create a primitive" in str(error):
+            torch.backends.mkldnn.enabled = False  # once its compiler has lacked memory, it fails for good
+        if not self.strategy.lockstep:
+            with self.worker.during("backward"), torch.enable_grad(), backward.weighted(1):
+                torch.zeros((), requires_grad=True, device=self.strategy.memory.where).exp().backward()
+        self.strategy.memory.release()

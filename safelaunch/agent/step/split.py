@@ -1,0 +1,77 @@
+"""A batch that goes through forward in parts, and comes out as if it had gone whole."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from safelaunch.agent.remedies.checkpointing import recomputed
+from safelaunch.agent.remedies.micro_batch import Part
+from safelaunch.agent.remedies.stand_in import made_real
+from safelaunch.agent.runtime.batch import Batch
+from safelaunch.agent.step import outputs
+from safelaunch.agent.step.executor import Executor
+from safelaunch.core.rungs import Treatment
+
+
+class Split:
+    """A split runs each part's forward now, and again when the script's own backward gets there."""
+
+    def __init__(
+        self, executor: Executor, batch: Batch, treatment: Treatment, *, has_loss: bool, replica: Any = None
+    ) -> None:
+        self.executor, self.strategy, self.replica = executor, executor.strategy, replica
+        self.batch, self.treatment, self.has_loss = batch, treatment, has_loss
+        weighting = executor.planner.weighting
+        whole = Part(batch, range(batch.rows), trims=bool(weighting and weighting.trims and has_loss))
+        self.parts = executor.divide(whole, treatment)
+        self.turns = [*self.parts, *executor.fillers(self.parts, treatment)]
+        self._shapes: list[Any] = []
+        self._like: Any = None
+
+    def output(self, run: Callable[[Any], Any]) -> Any:
+        """Beside a loss, the large outputs are computed only if the script uses them."""
+
+        def is_small(_: int, leaf: Any) -> bool:
+            return not (self.has_loss and isinstance(leaf, torch.Tensor) and leaf.ndim > 1 and self.batch.is_text)
+
+        def large(place: int) -> Any:
+            self.turns = [replace(part, trims=False) for part in self.turns]
+            return self.gather(run, lambda index, _: index == place)[place]
+
+        joined = self.gather(run, is_small)
+        for place, outline in enumerate(self._shapes):
+            if outline and joined[place] is None:
+                joined[place] = outputs.Deferred(outline[0], outline[1], functools.partial(large, place))
+        return outputs.rebuilt(self._like, iter(joined))
+
+    def gather(self, run: Callable[[Any], Any], wanted: Callable[[int, Any], bool]) -> list[Any]:
+        def forward(part: Part) -> list[Any]:
+            with self.executor.applied(self.treatment, replica=self.replica), self.strategy.alone():
+                output = run(part.inputs())
+            found = outputs.leaves(output)
+            if not self._shapes:
+                self._shapes = [self._outline(leaf, part.length) for leaf in found]
+                self._like = outputs.rebuilt(output, (torch.empty(0) for _ in found))
+            return [made_real(leaf) if wanted(place, leaf) else None for place, leaf in enumerate(found)]
+
+        turns = [functools.partial(forward, part) for part in self.turns]
+        model = self.strategy.model if self.replica is None else self.replica
+        results = [recomputed(turn, within=model) if torch.is_grad_enabled() else turn() for turn in turns]
+        rows, weights = [part.rows for part in self.parts], [part.weight for part in self.parts]
+        joined = [outputs.join(pieces[: len(rows)], rows, weights) for pieces in zip(*results)]
+        place = next((index for index, leaf in enumerate(joined) if getattr(leaf, "requires_grad", False)), None)
+        if place is not None and self.strategy.lockstep:  # every part must take its turn in backward
+            joined[place] = joined[place] + sum(0 * result[place].nan_to_num().sum() for result in results)
+        return joined
+
+    def _outline(self, leaf: Any, length: int | None) -> tuple[tuple[int, ...], torch.Tensor] | None:
+        """The shape and kind of the whole batch's output, from one part's."""
+        if not isinstance(leaf, torch.Tensor) or leaf.ndim < 2:
+            return None
+        shape = self.batch.rows, leaf.shape[1] + self.batch.length - (length or self.batch.length), *leaf.shape[2:]
+        return shape, torch.empty(0, dtype=leaf.dtype, device=leaf.device)

@@ -1,0 +1,123 @@
+"""A training batch whose forward and backward are one call of a framework's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from safelaunch.agent.remedies.micro_batch import Part
+from safelaunch.agent.runtime import gradients
+from safelaunch.agent.runtime.batch import Batch
+from safelaunch.agent.runtime.patching import replaced
+from safelaunch.agent.step import backward
+from safelaunch.agent.step.executor import Executor, Pass
+from safelaunch.agent.step.planner import LossOf
+from safelaunch.core.rungs import Treatment
+from safelaunch.core.values import immutable
+
+
+@immutable
+class _Owed:
+    """Rows whose gradients have yet to be added."""
+
+    part: Part
+    run: LossOf
+    done: frozenset[Any] = frozenset()  # parameters that have them already
+    counts: bool = True  # toward the loss that is reported
+
+
+@dataclass
+class Accumulation:
+    """An accumulation is the earlier batches of one optimizer step."""
+
+    batches: list[_Owed] = field(default_factory=list)
+    is_synced: bool = False  # one of them was averaged with the other ranks
+
+
+class TrainingPass(Pass):
+    """In this pass, `run` takes inputs through forward and backward, and returns the loss."""
+
+    def __init__(self, executor: Executor, batch: Batch, inputs: Any, run: LossOf, loss_of: LossOf | None) -> None:
+        super().__init__(executor, batch, loss_of or run)
+        self._inputs, self._whole = inputs, _Owed(Part(batch, range(batch.rows)), run)
+        self._queue, self._losses = [self._whole], list[Any]()
+        self._before = self._start = self._versions()
+        self._has_failed = False
+
+    def train(self, earlier: Accumulation) -> Any:
+        self._earlier, backward.state.reentered = earlier, False
+        loss = self.executor.run(self)
+        if self.parts:
+            with backward.weighted(1):
+                self.strategy.rejoin(gradients.changed(self.strategy.parameters, self._start))
+        earlier.batches.append(self._whole)
+        earlier.is_synced |= self.strategy.armed
+        return loss
+
+    def _versions(self) -> list[int]:
+        return [] if self.strategy.lockstep else gradients.versions(self.strategy.parameters)
+
+    def plain(self) -> Any:
+        return self._whole.run(self._inputs)
+
+    def treated(self, treatment: Treatment) -> Any:
+        self._before = self._versions()
+        self._queue = self._divided(treatment)
+        while self._queue:
+            owed, self._before = self._queue[0], self._versions()
+            self.worker.enter("forward")
+            with (
+                replaced(self.executor.status, "masked", owed.done),
+                gradients.left_out(owed.done),
+                self.strategy.apart(),
+                self.executor.applied(treatment),
+                self.strategy.part(last=len(self._queue) == 1),
+                backward.weighted(owed.part.weight, self.planner.note_peak),
+            ):
+                loss = owed.run(owed.part.inputs())
+            if owed.counts:
+                self._losses.append(loss * owed.part.weight)
+                self.parts.append(len(owed.part.rows))
+            self._queue.pop(0)
+        return sum(self._losses[1:], self._losses[0])
+
+    def _divided(self, treatment: Treatment) -> list[_Owed]:
+        executor, weighting = self.executor, self.planner.weighting
+        batches = dict.fromkeys(owed.part.batch for owed in self._queue)
+        cuts = {batch: executor.truncation.cut(batch, treatment.max_length) for batch in batches}
+        queue = []
+        for owed in self._queue:
+            whole = replace(owed.part, batch=cuts[owed.part.batch], trims=bool(weighting and weighting.trims))
+            whole = replace(whole, weight=weighting.of(whole.batch, whole.rows)) if weighting else whole
+            queue += [replace(owed, part=part) for part in executor.divide(whole, treatment)]
+        queue = [owed for owed in queue if owed.part.weight] or queue  # the mean over no labels is not a number
+        fillers = executor.fillers([owed.part for owed in queue], treatment)
+        return [*(replace(queue[0], part=part, counts=False) for part in fillers), *queue]
+
+    @contextlib.contextmanager
+    def salvaging(self) -> Iterator[bool]:
+        redoable = not self.strategy.lockstep and self._update_queue()
+        if self.strategy.armed and not self._has_failed:
+            self._start = self._versions()
+        self._has_failed = True
+        with contextlib.nullcontext() if self.parts else super().salvaging():
+            yield redoable
+
+    def _update_queue(self) -> bool:
+        """With what the failed pass left in the gradients. False if that is not known."""
+        strategy, queue = self.strategy, self._queue
+        finished = gradients.changed(strategy.parameters, self._before)
+        if gradients.are_consumed_in_backward(strategy.parameters):
+            return False
+        if finished and not strategy.can_tell_finished(self._before):
+            return False
+        if finished and backward.state.reentered and not strategy.armed:
+            for parameter in strategy.parameters:
+                parameter.grad = None
+            queue[:], self._losses = [*(replace(owed, counts=False) for owed in self._earlier.batches), self._whole], []
+            return not self._earlier.is_synced
+        if queue:
+            queue[0] = replace(queue[0], done=queue[0].done | finished)
+        return bool(queue)

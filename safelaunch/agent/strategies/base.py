@@ -1,0 +1,143 @@
+"""What each way of spreading a model allows, how its ranks keep in step, and how each saves its part."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from safelaunch.agent.checkpoint import tensors
+from safelaunch.agent.checkpoint.past import OptimizerPast, Save
+from safelaunch.agent.runtime import anatomy, device, measure, peers
+from safelaunch.agent.runtime.buffers import BufferCopies
+from safelaunch.agent.runtime.worker import Worker
+from safelaunch.core.memory import Footprint
+from safelaunch.core.rungs import Capability
+
+Buffer = Callable[[torch.Tensor], torch.Tensor]
+Offers = dict[Capability, "str | None"]
+
+
+class Strategy:
+    """A strategy is the way in which a model is spread. In this one, a single process holds all of it."""
+
+    name = "single"
+    sharded = False
+    may_run_ahead = True  # `saver` keeps what the host changes in a step
+    armed = False  # a wrapper waits for this batch's gradients, and may have sent some
+
+    def __init__(self, worker: Worker, model: nn.Module, optimizers: list[Any]) -> None:
+        self.worker, self.optimizers, outer = worker, optimizers, anatomy.unwrapped(model)
+        is_wrapper = isinstance(outer, (nn.parallel.DistributedDataParallel, nn.DataParallel))
+        self.model: nn.Module = anatomy.unwrapped(outer.module) if is_wrapper else outer
+        self.data_parallel: Any = outer if _replicates(outer) else None
+        self.parameters: list[Any] = list(dict.fromkeys([*self.model.parameters(), *anatomy.stepped(optimizers)]))
+        self._named = dict(self.model.named_parameters(remove_duplicate=False))
+        self.facts: dict[str, Any] = {}
+        self.lockstep = self.sharded or worker.remedies.lockstep  # the ranks wait for each other inside a pass
+        self.compiled = any(hasattr(m, "_orig_mod") or m._compiled_call_impl for m in model.modules())
+        self.buffers = BufferCopies(self.model)
+        indices = [index for m in (outer, *self.model.modules()) if _replicates(m) for index in m.device_ids]
+        cards = [*(p.device for p in self.parameters if p.is_cuda), *(torch.device("cuda", i) for i in indices)]
+        self.memories = list(map(device.of, dict.fromkeys([self._where(), *cards])))  # all that this process trains in
+        self.memory = self.memories[0]
+
+    def _where(self) -> torch.device:
+        return next((p.device for p in self.parameters if p.is_cuda), torch.device("cpu"))
+
+    def offers(self, *, unsaved: bool) -> Offers:
+        """Each with None, or with the reason against it. `unsaved`: no step is done yet."""
+        inner = any(map(_replicates, self.model.modules()))
+        names: list[Capability] = ["offload_weights", "half_weights", "checkpointing"]
+        copied = names[: 3 if inner else 2 if self.data_parallel else 0]
+        return dict.fromkeys(copied, "DataParallel copies the model for each batch")
+
+    def adjusted(self, held: Footprint) -> Footprint:
+        return held
+
+    def end(self) -> None:
+        """The training is over."""
+
+    # Around the passes of one batch.
+
+    def begin_batch(self) -> None:
+        self.buffers.note_batch()
+
+    def agree(self, values: list[float]) -> list[float]:
+        """The largest of all ranks that have to treat the batch alike."""
+        return peers.largest(values, self.memory.where) if self.lockstep else values
+
+    def alone(self) -> AbstractContextManager[Any]:
+        """Refuses the collectives that the other ranks would not join."""
+        return contextlib.nullcontext() if self.lockstep else peers.alone()
+
+    def apart(self) -> AbstractContextManager[Any]:
+        """As `alone`, and out of the wrapper's sight. `rejoin` makes up for that."""
+        return self.alone()
+
+    def rejoin(self, touched: Collection[Any]) -> None:
+        """`touched` are the parameters that got gradients apart."""
+
+    def resume_forward(self, forward: Callable[[], Any]) -> Any:
+        """Runs a forward through the wrapper, which may be in the middle of one that failed."""
+        return forward()
+
+    def can_tell_finished(self, before: list[int]) -> bool:
+        """Whether the gradients' versions show which of them a failed backward had finished."""
+        return True
+
+    def eager(self) -> Any:
+        """A compiled graph would ignore the remedies, or be compiled anew for each."""
+        return torch.compiler.set_stance("force_eager") if self.compiled else contextlib.nullcontext()
+
+    def part(self, *, last: bool, trial: bool = False) -> AbstractContextManager[Any]:
+        """Around the forward and backward of one part."""
+        return contextlib.nullcontext()
+
+    def hold(self, module: nn.Module) -> None:
+        """The module will be called several times for one backward."""
+
+    # Checkpoints.
+
+    def checkpoint_size(self) -> int:
+        """Of this rank's part, roughly."""
+        factor, stepped = max(map(measure.state_factor, self.optimizers), default=2.0), anatomy.stepped(self.optimizers)
+        return int(sum(map(anatomy.size, self.parameters)) + factor * sum(map(anatomy.size, stepped)))
+
+    def untrained_digest(self) -> str:
+        return tensors.untrained_digest([] if self.sharded else self.parameters, self.optimizers)
+
+    def weights(self) -> list[torch.Tensor]:
+        """This rank's."""
+        return self.parameters
+
+    def saver(self, buffer: Buffer) -> Save:
+        """Of the state that the host has now. `buffer` gives the values to save for one of the model's buffers."""
+        optimizers, addresses = list(map(OptimizerPast, self.optimizers)), self._addresses()
+
+        def save(path: Path, shared: bool) -> None:
+            if self._addresses() != addresses:
+                raise RuntimeError("the next step has already replaced a weight of the last one that the GPU finished")
+            self._write(path, [each.optimizer() for each in optimizers], buffer, shared=shared)
+
+        return save
+
+    def _addresses(self) -> list[int]:
+        return [weight.data_ptr() for weight in self.weights() if weight.is_cuda]
+
+    def _write(self, path: Path, optimizers: list[Any], buffer: Buffer, *, shared: bool) -> None:
+        if shared:
+            buffers = {name: buffer(each) for name, each in anatomy.lasting_buffers(self.model).items()}
+            tensors.save_whole(path, buffers, self._named, optimizers)
+
+    def load(self, path: Path) -> None:
+        tensors.load_whole(path, self.model, self._named, self.optimizers)
+
+
+def _replicates(module: nn.Module) -> bool:
+    return isinstance(module, nn.DataParallel) and len(module.device_ids) > 1

@@ -1,0 +1,122 @@
+"""DistributedDataParallel, where one rank may treat a batch in its own way."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from safelaunch.agent.runtime import gradients
+from safelaunch.agent.runtime.patching import around, replaced
+from safelaunch.agent.runtime.worker import Worker
+from safelaunch.agent.strategies.base import Offers, Strategy
+from safelaunch.core.rungs import ON_BATCHES
+
+_followed: weakref.WeakValueDictionary[int, DdpStrategy] = weakref.WeakValueDictionary()
+
+
+class DdpStrategy(Strategy):
+    """Parts run on the inner module. The wrapper is then taken through what it has not yet done for this batch, with
+    gradients of zero, so the peers see the one pass that they expect and no vote is needed."""
+
+    name = "ddp"
+
+    def __init__(self, worker: Worker, model: nn.Module, optimizers: list[Any]) -> None:
+        super().__init__(worker, model, optimizers)
+        self.ddp = next(each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel))
+        self.lockstep |= any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        self._entered = self._left = 0  # the wrapper's forwards
+        self._calls: list[bool] = []  # the forwards in one part, and whether each made a graph
+
+    def offers(self, *, unsaved: bool) -> Offers:
+        static: Offers = dict.fromkeys(ON_BATCHES, "DDP was given a static graph")
+        return static if self.ddp.static_graph else super().offers(unsaved=unsaved)
+
+    def begin_batch(self) -> None:
+        super().begin_batch()
+        self._entered, self._left, self._calls, self.armed = 0, 0, [], False
+        if not self.lockstep and _followed.get(id(self.ddp)) is not self:
+            _follow(self.ddp.__class__)
+            _followed[id(self.ddp)] = self
+
+    def note_call(self, *, is_end: bool) -> None:
+        self._entered, self._left = self._entered + (not is_end), self._left + is_end
+        self.armed |= is_end and torch.is_grad_enabled() and self.ddp.require_backward_grad_sync
+
+    def can_tell_finished(self, before: list[int]) -> bool:
+        """Views of one bucket share a version counter."""
+        return not (self.ddp.gradient_as_bucket_view and any(version >= 0 for version in before))
+
+    def part(self, *, last: bool, trial: bool = False) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if last else replaced(self.ddp, "require_backward_grad_sync", False)
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[None]:
+        with self.alone(), contextlib.nullcontext() if self.lockstep else self._bypassed():
+            yield
+
+    @contextlib.contextmanager
+    def _bypassed(self) -> Iterator[None]:
+        self._calls = []
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            self._calls.append(torch.is_grad_enabled())
+            if self.ddp.device_ids:
+                where = torch.device(self.ddp.device_type, self.ddp.device_ids[0])
+                (args,), (kwargs,) = torch.distributed.utils._to_kwargs(args, kwargs, where, False)
+            return self.ddp.module(*args, **kwargs)
+
+        silent = gradients.unheard(self.ddp.module) if self.armed else contextlib.nullcontext()
+        with replaced(self.ddp, "forward", forward), silent:
+            yield
+
+    def resume_forward(self, forward: Callable[[], Any]) -> Any:
+        if self._entered <= self._left:
+            return forward()
+        with self._bypassed():
+            output = forward()
+        return self.ddp._post_forward(output)
+
+    def rejoin(self, touched: Collection[Any]) -> None:
+        owned = [parameter for parameter in self.ddp.module.parameters() if parameter in touched]
+        if self.lockstep or not owned:
+            return
+        with torch.enable_grad():
+            root = _Zeros.apply(*owned)
+        for index, with_graph in enumerate(self._calls):
+            with torch.set_grad_enabled(with_graph):
+                if index >= self._entered:
+                    self.ddp._pre_forward(root)
+                if index >= self._left:
+                    self.ddp._post_forward(root)
+        root.backward()
+
+
+@functools.cache
+def _follow(kind: type) -> None:
+    def call(is_end: bool, original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(ddp, *args, **kwargs)
+        if strategy := _followed.get(id(ddp)):
+            strategy.note_call(is_end=is_end)
+        return result
+
+    for name, is_end in (("_pre_forward", False), ("_post_forward", True)):
+        setattr(kind, name, torch.compiler.disable(around(getattr(kind, name), functools.partial(call, is_end))))
+
+
+class _Zeros(torch.autograd.Function):
+    """Reaches the parameters in backward and adds nothing to them."""
+
+    @staticmethod
+    def forward(context: Any, *parameters: torch.Tensor) -> torch.Tensor:
+        context.zeros = [parameter.new_zeros(()).expand_as(parameter) for parameter in parameters]
+        return parameters[0].new_zeros(())
+
+    @staticmethod
+    def backward(context: Any, _: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(context.zeros)

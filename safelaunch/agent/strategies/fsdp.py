@@ -1,0 +1,53 @@
+"""FSDP 1 and 2, and any other model whose parameters are DTensors."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from safelaunch.agent.checkpoint import tensors
+from safelaunch.agent.runtime import anatomy, identity
+from safelaunch.agent.runtime.worker import Worker
+from safelaunch.agent.strategies.base import Buffer, Strategy
+
+
+class FsdpStrategy(Strategy):
+    """Each rank holds and saves its own shards. Gradients are reduced after each part, so that none is ever whole."""
+
+    name, sharded = "fsdp", True
+
+    def __init__(self, worker: Worker, model: nn.Module, optimizers: list[Any]) -> None:
+        self._outer = model
+        self._reshard()
+        super().__init__(worker, model, optimizers)
+
+    def _where(self) -> torch.device:
+        is_offloaded = torch.cuda.is_initialized() and not any(parameter.is_cuda for parameter in self.parameters)
+        return torch.device("cuda", torch.cuda.current_device()) if is_offloaded else super()._where()
+
+    def weights(self) -> list[torch.Tensor]:
+        flat = (module._handle.flat_param for module in self._outer.modules() if vars(module).get("_handle"))
+        # FSDP 1 names its shard only at the first forward, which is also the first time that it holds anything else.
+        return [getattr(each, "_local_shard", each.data) for each in flat] or list(map(anatomy.local, self.parameters))
+
+    def _write(self, path: Path, optimizers: list[Any], buffer: Buffer, *, shared: bool) -> None:
+        tensors.save_shards(_file(path), [*self.weights(), *map(buffer, self.model.buffers())], optimizers)
+
+    def load(self, path: Path) -> None:
+        self._reshard()
+        tensors.load_shards(_file(path), [*self.weights(), *self.model.buffers()], self.optimizers)
+
+    def _reshard(self) -> None:
+        """After a forward without a backward, the root keeps its gathered parameters and would use them again."""
+        for module in self._outer.modules():
+            if hasattr(module, "reshard"):
+                module.reshard()
+            elif (handle := vars(module).get("_handle")) and hasattr(handle.flat_param, "_full_param_padded"):
+                handle.reshard(not handle.needs_unshard())
+
+
+def _file(path: Path) -> Path:
+    return path / f"shard_{identity.place()[0]}.pt"

@@ -1,0 +1,193 @@
+"""The table of rungs. The planner, the recipe schema, the report and the agent all take their lists from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal, cast
+
+from safelaunch.core import savings
+from safelaunch.core.memory import Appetite, Footprint
+from safelaunch.core.values import immutable
+
+# The names that code may spell out. A rung that only its row and its own file know of need not be added.
+Capability = Literal[
+    "allocator", "micro_batch", "checkpointing", "chunked_loss", "shard", "offload", "half_weights", "max_length",
+    "single_tensor", "small_buckets", "zero_stage_2", "zero_stage_3",
+    "offload_idle", "offload_optimizer", "offload_weights",
+    "redo", "rescue", "timed", "resume",
+    "lossy_split",  # a split, where it would change the loss
+    "split_reruns",  # the script calls backward itself, so each part's forward runs twice
+    "following", "exit_status", "memory_limit", "trackers", "paged_state", "build_locks", "load_in_turn",
+]  # fmt: skip
+
+
+@immutable
+class Switch:
+    """A switch is a rung that is on or off for a single batch. This is its predicted effect."""
+
+    slowdown: float
+    lightens: Callable[[Appetite, int], Appetite] = lambda appetite, tokens: appetite
+    working: float = 0.5  # the blocks' worth of activations that are held beside those that are kept
+    splinters: bool = False  # it leaves holes in a heap that its next allocation cannot use
+    in_evaluation: bool = True
+
+
+@immutable
+class Setting:
+    """A setting is a part of a rung that holds for the whole process, under its key in `Remedies.settings`."""
+
+    key: Capability
+    text: str
+    saving: Callable[[Footprint], float]
+    slowdown: float = 1.0
+    value: Any = True
+    in_place: bool = False  # a running worker can take it up, unless the model is sharded
+    spills: bool = False  # what it saves lands in the tier below
+
+    @property
+    def rung(self) -> str:
+        return RUNG_OF[self.key]
+
+
+@immutable
+class Rung:
+    """A rung is one step of the ladder, which a recipe may list by its name."""
+
+    name: str
+    summary: str  # for `--dry-run`
+    doing: str = ""  # what it does to one batch, if it treats single batches
+    switch: Switch | None = None
+    settings: tuple[Setting, ...] = ()  # in the order in which they are taken
+    is_default: bool = True
+    risk: int = 9  # of several rungs that are new to a pass which fails, the riskiest is undone first
+
+
+def chunk_tokens(tokens: int) -> int:
+    """How many tokens' logits a chunked loss holds at once."""
+    return min(max(tokens // 16, 16), 1024)
+
+
+# The slow-downs are rough, and serve to rank the choices.
+_TABLE = (
+    Rung(
+        "allocator",
+        "expandable_segments on a GPU, and a fixed mmap threshold for malloc on a CPU",
+        "returning freed memory at once",
+        Switch(1.15),
+        (
+            Setting(
+                *("single_tensor", "stepping the optimizer one tensor at a time (foreach=False)"),
+                *(savings.temporaries, 1.02),
+                in_place=True,
+            ),
+        ),
+        risk=0,
+    ),
+    Rung(
+        "micro_batch",
+        "split each batch that does not fit, down to parts of {policy.min_micro_batch}",
+        "splitting it into parts of {rows} at that length",
+        risk=1,
+    ),
+    Rung(
+        "checkpointing",
+        "recompute activations",
+        "recomputing activations",
+        Switch(1.33, lambda a, _: replace(a, activations=min(a.boundaries, a.activations)), 1.5, in_evaluation=False),
+        risk=3,
+    ),
+    Rung(
+        "chunked_loss",
+        "never hold all the logits, if the model is a language model",
+        "computing the loss in chunks",
+        Switch(1.1, lambda a, n: replace(a, logits=a.logits * min(1, chunk_tokens(n) / max(1, n))), splinters=True),
+        risk=5,
+    ),
+    Rung(
+        "shard",
+        "smaller buckets and a higher ZeRO stage, if the job uses DeepSpeed",
+        settings=(
+            Setting("small_buckets", "smaller communication buckets", savings.buckets, 1.03, savings.SMALL_BUCKET),
+            Setting("zero_stage_2", "ZeRO stage 2", savings.higher_stage(2), 1.05),
+            Setting("zero_stage_3", "ZeRO stage 3", savings.higher_stage(3), 1.3),
+        ),
+    ),
+    Rung(
+        "offload",
+        "activations, optimizer state and weights, to {below}",
+        "offloading activations",
+        Switch(2.0, lambda a, _: replace(a, activations=0.1 * a.activations), 1.2, splinters=True),
+        tuple(
+            Setting(cast(Capability, key), f"offloading the {what}", saving, slowdown, in_place=True, spills=True)
+            for key, what, saving, slowdown in (
+                ("offload_idle", "optimizer state of frozen layers", savings.idle_state, 1.01),
+                ("offload_optimizer", "optimizer state", savings.active_state, 1.5),
+                ("offload_weights", "weights", savings.weights, 2.0),
+            )
+        ),
+        risk=4,
+    ),
+    Rung(
+        "half_weights",
+        "lossy; hold the weights in bfloat16",
+        settings=(Setting("half_weights", "holding the weights in bfloat16 (lossy)", savings.half),),
+        is_default=False,
+    ),
+    Rung(
+        "max_length",
+        "lossy; cut samples to no fewer than {policy.min_length} tokens, dropping at most {max_dropped} of the run's",
+        "cutting samples to {length} tokens (lossy)",
+        risk=2,
+    ),
+)
+
+RUNGS = {cast(Capability, rung.name): rung for rung in _TABLE}
+SWITCHES = {name: rung.switch for name, rung in RUNGS.items() if rung.switch}
+SETTINGS = {setting.key: setting for rung in _TABLE for setting in rung.settings}
+# What is lost where a batch cannot be taken in hand, and where a loop cannot be saved.
+ON_BATCHES: tuple[Capability, ...] = (*(n for n, rung in RUNGS.items() if rung.doing and n != "allocator"), "redo")
+ON_CHECKPOINTS: tuple[Capability, ...] = ("rescue", "timed", "resume")
+
+SIDE_REMEDIES = ("eval_batch", "loader_workers", "no_pinning", "load_in_turn", "resume_via_host", "wait", "restart")
+RUNG_OF: dict[str, str] = {
+    **{setting.key: rung.name for rung in _TABLE for setting in rung.settings},
+    "allocator": "allocator",  # "device" or "host"
+    "eval_on_host": "eval_batch",
+    "loader_workers": "loader_workers",  # at most so many
+    "no_pinning": "no_pinning",
+    "load_in_turn": "load_in_turn",
+    "resume_via_host": "resume_via_host",
+    "flag_micro_batch": "micro_batch",
+    "flag_checkpointing": "checkpointing",
+    "flag_length": "max_length",
+    "flag_resume": "restart",
+}
+
+
+@immutable
+class Treatment:
+    """A treatment is the way in which one batch is run. The default runs it as the script would."""
+
+    part_tokens: int | None = None  # split into parts of at most so many tokens, or single rows
+    switches: frozenset[str] = frozenset()
+    max_length: int | None = None
+
+    @property
+    def rungs(self) -> tuple[Capability, ...]:
+        sizes = {"micro_batch": self.part_tokens, "max_length": self.max_length}
+        return tuple(name for name in RUNGS if name in self.switches or sizes.get(name))
+
+    def plus(self, switch: Capability) -> Treatment:
+        return replace(self, switches=self.switches | {switch})
+
+    def as_json(self) -> dict[str, Any]:
+        sizes = {name: size for name in ("part_tokens", "max_length") if (size := getattr(self, name)) is not None}
+        return {**sizes, **{name: name in self.switches for name in SWITCHES}}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Treatment:
+        return cls(data.get("part_tokens"), frozenset(filter(data.get, SWITCHES)), data.get("max_length"))
+
+
+PLAIN = Treatment()

@@ -1,0 +1,62 @@
+"""What a log shows of how the job was set up: its framework, and mistakes in its settings."""
+
+from __future__ import annotations
+
+import re
+
+from safelaunch.core.memory import size_text
+from safelaunch.diagnosis.logs.figures import Figures
+
+MIB = 2**20
+
+# Programs come before the libraries that they are built on, since theirs are the flags that the user types.
+FRAMEWORKS = (
+    ("lmflow", ("lmflow/", "lmflow.")),
+    ("deepspeed-chat", ("dschat/", "deepspeed-chat", "step1_supervised_finetuning", "--only_optimize_lora")),
+    ("llm-foundry", ("llmfoundry", "llm-foundry")),
+    ("llama-cookbook", ("llama_cookbook", "llama_recipes", "llama-cookbook", "llama-recipes")),
+    ("transformers", ("transformers/trainer", "***** running training *****")),
+    ("lightning", ("pytorch_lightning", "lightning/pytorch", "lightning/fabric")),
+    ("composer", ("composer/trainer", "composer.cli")),
+    ("megatron", ("megatron/",)),
+    ("deepspeed", ("deepspeed/", "sigkill_handler")),
+    ("accelerate", ("accelerate/accelerator", "accelerate/commands", "accelerate.exe")),
+    ("torch", ("torch/", "torch.", "pytorch")),
+)
+
+# One feed-forward matrix in fp32, for widths at which no common model has a 16-bit matrix of the same size.
+FP32_MATRICES = {172 * MIB: "11008 x 4096", 270 * MIB: "13824 x 5120", 259 * MIB: "18944 x 3584"}
+
+_FP32 = r"current dt?ype in \w+ is torch\.float32"
+_NO_PARAMETERS = (
+    r"optimizer got an empty parameter list|param_groups\[0\]\['params'\]\[0\][^\n]{0,40}\n[^\n]{0,80}indexerror"
+)
+_DROPPED_FSDP = r"fsdp is not applicable for single-gpu training"
+
+
+def framework_of(log: str) -> str | None:
+    """`log` is in lower case, with forward slashes."""
+    return next((name for name, marks in FRAMEWORKS if any(mark in log for mark in marks)), None)
+
+
+def mistakes_in(log: str, kind: str, phase: str | None, figures: Figures) -> tuple[str, ...]:
+    found = []
+    if kind == "error" and re.search(_NO_PARAMETERS, log):
+        found.append(
+            "The optimizer was given no trainable parameters. With LoRA, the module pattern (--lora_module_name, "
+            "target_modules) matched no layer of this model."
+        )
+    if kind != "device_oom":
+        return tuple(found)
+    if figures.cause == "foreign_process":
+        found.append(f"{size_text(figures.outside or 0)} of the GPU is held outside this process's allocator.")
+    if phase in ("load", "init") and figures.requested in FP32_MATRICES:
+        found.append(
+            f"The weights are probably in fp32: the request is exactly {FP32_MATRICES[figures.requested]} x 4 bytes. "
+            "Loading them in 16 bits halves them."
+        )
+    elif re.search(_FP32, log):
+        found.append("The weights are in fp32. Mixed precision does not shrink them; loading them in 16 bits does.")
+    if _DROPPED_FSDP in log:
+        found.append("fsdp_config was dropped because the job has one GPU, and its checkpointing and offload with it.")
+    return tuple(found)

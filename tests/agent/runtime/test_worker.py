@@ -1,0 +1,38 @@
+import signal
+
+import pytest
+
+from safelaunch.agent.runtime.worker import Worker
+from safelaunch.core import codec, journal
+from safelaunch.core.folder import PLAN_VARIABLE, RunFolder
+from safelaunch.core.policy import Policy
+from safelaunch.core.records import Plan
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    folder = RunFolder(tmp_path)
+    folder.plan(1).parent.mkdir(parents=True)
+    codec.store(folder.plan(1), Plan(1, Policy()))
+    monkeypatch.setenv(PLAN_VARIABLE, str(folder.plan(1)))
+    return folder
+
+
+def test_a_fault_in_a_hook_is_recorded_without_its_secret(folder):
+    with Worker().guard("tracker"):
+        raise ConnectionError("no answer from https://me:hunter2hunter2@tracker.example/api")
+    (entry,) = journal.read(folder.journal)
+    assert "https://me:***@tracker.example" in entry.record.text
+
+
+def test_a_hook_keeps_nothing_that_the_jobs_signal_handler_raises(folder):
+    def handler(number, frame):
+        raise RuntimeError("DataLoader worker (pid 1) is killed by signal: Killed.")
+
+    before = signal.signal(signal.SIGUSR2, handler)
+    try:
+        with pytest.raises(RuntimeError, match="DataLoader"), Worker().guard("adopting"):
+            signal.raise_signal(signal.SIGUSR2)
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+    assert not journal.read(folder.journal)

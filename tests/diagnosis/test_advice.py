@@ -1,0 +1,73 @@
+import itertools
+import json
+
+import pytest
+
+from safelaunch.core.records import KINDS, PHASES, Diagnosis
+from safelaunch.diagnosis.advice import ADVICE, FLAGS, advise, as_json, as_text
+from safelaunch.diagnosis.logs.setting import FRAMEWORKS
+
+
+def test_every_failure_has_a_headline_and_advice_in_every_phase():
+    for kind, phase in itertools.product(KINDS, (None, *PHASES)):
+        text = as_text(Diagnosis(kind, phase))
+        assert f"kind       {kind}" in text
+        assert ("\nAdvice\n" in text) == (kind != "none")
+
+
+def test_the_tables_agree():
+    assert set(FLAGS) == {name for name, _ in FRAMEWORKS}
+    assert {lever for flags in FLAGS.values() for lever in flags} == {row.lever for row in ADVICE} - {None}
+
+
+@pytest.mark.parametrize(
+    ("framework", "flag"),
+    [
+        ("transformers", "--per_device_train_batch_size"),
+        ("deepspeed", "train_micro_batch_size_per_gpu"),
+        ("llm-foundry", "device_train_microbatch_size"),
+        ("llama-cookbook", "--batch_size_training"),
+        ("megatron", "--micro-batch-size"),
+        (None, "double the accumulation."),
+    ],
+)
+def test_advice_is_in_the_frameworks_own_flags(framework, flag):
+    assert flag in advise(Diagnosis("device_oom", "forward", framework=framework))[0]
+
+
+@pytest.mark.parametrize("phase", ["load", "init", "optimizer", "eval", "save", "resume"])
+def test_a_smaller_training_batch_is_not_advised_where_it_cannot_help(phase):
+    assert not any("micro-batch" in item for item in advise(Diagnosis("device_oom", phase)))
+
+
+@pytest.mark.parametrize(("cause", "words"), [("fragmentation", "expandable_seg"), ("foreign_process", "nvidia-smi")])
+def test_the_cause_is_answered_first(cause, words):
+    assert words in advise(Diagnosis("device_oom", "forward", cause))[0]
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("device_oom", "oversized_request"), ("host_oom", "pinned_memory")])
+def test_the_usual_remedies_are_left_out_where_they_would_mislead(kind, cause):
+    assert len(advise(Diagnosis(kind, "forward", cause))) == 1
+
+
+def test_json_has_the_documented_fields_and_names_mistakes_first():
+    found = Diagnosis("device_oom", "load", requested_bytes=7, evidence=("a line",), advice=("A mistake.",))
+    fields = json.loads(json.dumps(as_json(found)))
+    assert list(fields) == [
+        *("version", "kind", "phase", "cause", "requested_bytes", "capacity_bytes"),
+        *("rank", "host", "device", "framework", "evidence", "advice"),
+    ]
+    assert (fields["requested_bytes"], fields["evidence"], fields["advice"][0]) == (7, ["a line"], "A mistake.")
+
+
+def test_text_shows_what_is_known_and_no_more():
+    text = as_text(Diagnosis("device_oom", "save", requested_bytes=2**31, rank=0, evidence=("[bold]a line",)))
+    assert text.partition("\n\nAdvice")[0].splitlines() == [
+        "The GPU ran out of memory while saving.",
+        "  kind       device_oom",
+        "  requested  2.0 GiB",
+        "  rank       0",
+        "",
+        "Evidence",
+        "  [bold]a line",
+    ]
