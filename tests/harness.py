@@ -24,6 +24,7 @@ from safelaunch.watch.nvml import Gpus
 ROOT = Path(__file__).resolve().parents[1]
 JOBS = ROOT / "tests" / "jobs"
 SAFELAUNCH = (sys.executable, "-m", "safelaunch")
+PYTHON = os.environ.get("SAFELAUNCH_TEST_PYTHON", sys.executable)  # that the jobs run on
 ON_GPU = "SAFELAUNCH_TEST_GPU"  # gpu or sim
 OLDEST = Path(os.environ.get("SAFELAUNCH_TEST_OLDEST", Path(sys.prefix, "oldest")))  # from requirements/oldest.txt
 
@@ -50,7 +51,7 @@ def free_port():
 
 
 def launch_words(launcher, ranks):
-    python = sys.executable
+    python = PYTHON
     port, on_cpu = free_port(), not os.environ.get(ON_GPU)
     several = ("--multi_gpu",) if ranks > 1 else ("--cpu",) * on_cpu
     return {
@@ -67,7 +68,7 @@ def launch_words(launcher, ranks):
 def environment(**extra):
     base = {
         "PYTHONPATH": str(ROOT),
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PATH": f"{Path(PYTHON).parent}{os.pathsep}{os.environ['PATH']}",
         "PYTHONDONTWRITEBYTECODE": "",
         "OMP_NUM_THREADS": "1",
         "TOKENIZERS_PARALLELISM": "false",

@@ -43,8 +43,8 @@ def _lightning(package: str) -> dict[str, tuple[Names, ...]]:
     calls = "_call_lightning_module_hook _call_callbacks_on_load_checkpoint _call_callbacks_load_state_dict"
     return {
         package: (
-            Names(ALL, f"{package}:Trainer", "_run _results ._checkpoint_connector ._logger_connector"),
-            Names(ALL, f"{package}:LightningModule", "._compiler_ctx"),
+            Names(ALL, f"{trainer}.trainer:Trainer", "_run _results ._checkpoint_connector ._logger_connector"),
+            Names(ALL, f"{package}.core:LightningModule", "._compiler_ctx"),
             Names(ALL, f"{package}.core.optimizer:LightningOptimizer", "._optimizer"),
             Names(ALL, f"{package}.strategies:Strategy", "validation_step test_step"),
             Names(ALL, f"{package}.plugins:Precision", "convert_input"),
@@ -70,7 +70,7 @@ def _lightning(package: str) -> dict[str, tuple[Names, ...]]:
     }
 
 
-# By scope. A scope is looked at when the job begins to use what it stands for.
+# By scope. A scope is looked at when the job begins to use what it stands for, maybe while the package is importing.
 TABLE: dict[str, tuple[Names, ...]] = {
     "python": (
         Names((), "importlib._bootstrap", "._initializing"),

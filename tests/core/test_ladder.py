@@ -65,7 +65,9 @@ def test_giving_up_names_the_rung_that_would_help():
     decision = climb(failure(None, "load", held=held, can=("half_weights",)), Policy(), in_place=False)
     assert decision.action == "give_up"
     assert "`half_weights`" in decision.summary
-    allowed = climb(failure(None, "load", held=held, can=("half_weights",)), Policy(ladder=RUNGS), in_place=False)
+    allowed = climb(
+        failure(None, "load", held=held, can=("half_weights",)), Policy(ladder=tuple(RUNGS)), in_place=False
+    )
     assert allowed.rungs == ("half_weights",)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from safelaunch.core import codec, memory, records
+from safelaunch.core.rungs import Treatment
 from safelaunch.report import fields
 
 MANUAL = (Path(__file__).parents[2] / "docs/reference.md").read_text()
@@ -35,6 +36,7 @@ def test_report_fields(cls):
 def test_journal_records():
     listed = [row for heading in ("Records", "Parts of records") for row in table(heading)]
     documented = {row[0][0].replace("_", "").lower(): sorted(row[1]) for row in listed}
+    assert documented.pop("treatment") == sorted(Treatment(1, max_length=1).as_json())
     assert documented == {cls.__name__.lower(): names(cls) for cls in dataclasses_in(records) + dataclasses_in(memory)}
 
 

@@ -23,6 +23,8 @@ class FsdpStrategy(Strategy):
         self._outer = model
         self._reshard()
         super().__init__(worker, model, optimizers)
+        # An operation on a DTensor keeps the GIL, so no other thread could save while it waits on a full launch queue.
+        self.may_run_ahead = not any(hasattr(parameter, "_local_tensor") for parameter in self.parameters)
 
     def _where(self) -> torch.device:
         is_offloaded = torch.cuda.is_initialized() and not any(parameter.is_cuda for parameter in self.parameters)

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-from safelaunch.core.records import MEMORY_KINDS
+from safelaunch.core.records import MEMORY_KINDS, Kind
 from safelaunch.diagnosis.logs.lines import Line
 from safelaunch.diagnosis.logs.signatures import COMPLAINT, SIGNATURES, UNKNOWN, Signature, Weight
 from safelaunch.diagnosis.logs.tracebacks import ANY_EXCEPTION, EXCEPTION, Traceback
@@ -74,7 +74,7 @@ class Finding:
         return self.signature.weight
 
     @property
-    def kind(self) -> str:
+    def kind(self) -> Kind:
         return self.signature.kind
 
     @property

@@ -116,7 +116,7 @@ PHASE_FRAMES = (
 )
 
 # What a job says as it begins a phase, for a death without a traceback. None ends the search: that phase is over.
-ANNOUNCEMENTS = (
+ANNOUNCEMENTS: tuple[tuple[Phase | None, str], ...] = (
     (None, r"shards: +100%|loaded checkpoint|after initializing zero|eval_loss|weights saved|running training"),
     ("load", r"loading (?:checkpoint shards|weights)|loading model from"),
     ("resume", r"attempting to resume|resuming from|restoring (?:states|checkpoint)|\[torch\] loading checkpoint"),

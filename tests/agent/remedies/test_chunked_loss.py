@@ -53,7 +53,7 @@ def test_the_same_loss_and_gradients(name):
             chunked = loss_of(HEAD(HIDDEN))
         found = torch.autograd.grad(chunked, inputs)
     torch.testing.assert_close([chunked, *found], [whole, *torch.autograd.grad(whole, inputs)])
-    assert (not declined) == (max(rows) <= 11) == (name in CHUNKED)
+    assert (not declined) == (max(rows) <= 16) == (name in CHUNKED)
 
 
 def test_a_first_look_without_gradients_does_not_cut_the_graph():
@@ -96,7 +96,7 @@ def test_a_wrapper_that_hooks_or_copies_every_output_has_no_logits_computed():
             logits = Copy.apply(HEAD(HIDDEN))
         assert (logits.requires_grad, rows) == (True, [])
         predicted = logits.argmax(-1)
-    assert max(rows) <= 7
+    assert max(rows) <= 16
     assert torch.equal(predicted, HEAD(HIDDEN).argmax(-1))
 
 

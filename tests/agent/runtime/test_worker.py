@@ -1,7 +1,9 @@
 import signal
 
 import pytest
+import torch  # noqa: F401  (a worker has it)
 
+from safelaunch.agent.runtime import failures
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.core import codec, journal
 from safelaunch.core.folder import PLAN_VARIABLE, RunFolder
@@ -36,3 +38,11 @@ def test_a_hook_keeps_nothing_that_the_jobs_signal_handler_raises(folder):
     finally:
         signal.signal(signal.SIGUSR2, before)
     assert not journal.read(folder.journal)
+
+
+def test_an_error_that_is_its_own_cause_is_recorded(folder):
+    worker, error = Worker(), MemoryError("out of memory")
+    error.__cause__ = error.__context__ = error
+    with worker.guard("failure"):
+        failures.fatal(worker, error)
+    assert failures.recorded(error).diagnosis.kind == "host_oom"

@@ -1,6 +1,8 @@
 import random
 
 import pytest
+
+from safelaunch.diagnosis.logs import diagnose_text
 from tests.diagnosis.logs.samples import (
     BACKWARD,
     BECAUSE,
@@ -18,8 +20,6 @@ from tests.diagnosis.logs.samples import (
     steps,
     torchrun_summary,
 )
-
-from safelaunch.diagnosis.logs import diagnose_text
 
 OOM = raised(cuda_oom(), *FORWARD)
 CAUGHT_OOM = raised(cuda_oom(), *FORWARD, caught=True)

@@ -1,0 +1,20 @@
+import pytest
+
+from safelaunch.agent.runtime.worker import Worker
+from safelaunch.core import codec
+from safelaunch.core.folder import PLAN_VARIABLE, RunFolder
+from safelaunch.core.policy import Policy
+from safelaunch.core.records import Plan
+
+
+@pytest.fixture
+def worker_with(tmp_path, monkeypatch):
+    """Makes the workers of one attempt, under a policy with the given fields."""
+
+    def make(**fields):
+        plan = RunFolder(tmp_path / "run").plan(1)
+        codec.store(plan, Plan(1, Policy(checkpoint_dir=str(tmp_path / "saves"), **fields)))
+        monkeypatch.setenv(PLAN_VARIABLE, str(plan))
+        return Worker()
+
+    return make
