@@ -42,7 +42,8 @@ def loops(usual=(), only=""):
 
 def with_a_long_sample(options):
     """In the third step, and on the last rank."""
-    return {**JOB, **options, "long": {str(12 * options.get("ranks", 1) - 1): 1536}}
+    is_shuffled = "strategy" in options.get("arguments", ())  # by Lightning's sampler for several ranks, with seed 0
+    return {**JOB, **options, "long": {"27" if is_shuffled else str(12 * options.get("ranks", 1) - 1): 1536}}
 
 
 def assert_ran_out(run, parallelism):
