@@ -84,8 +84,8 @@ def check(jobs, model, length, mib, rank, step):
         (250, "forward", 1, 2),
         pytest.param(250, "forward", 0, 1, marks=pytest.mark.variation),
         pytest.param(250, "forward", 1, 0, marks=pytest.mark.variation),
-        pytest.param(530, "backward", 0, 2, marks=pytest.mark.variation),
-        pytest.param(530, "backward", 1, 1, marks=pytest.mark.variation),
+        pytest.param(570, "backward", 0, 2, marks=pytest.mark.variation),
+        pytest.param(570, "backward", 1, 1, marks=pytest.mark.variation),
     ],
 )
 def test_four_layers(jobs, mib, phase, rank, step):
@@ -95,7 +95,8 @@ def test_four_layers(jobs, mib, phase, rank, step):
 @pytest.mark.variation
 @pytest.mark.parametrize(("rank", "step"), [(0, 1), (1, 2)])
 def test_the_readmes_own_model(jobs, rank, step):
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    model = snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
+        model = os.path.dirname(hf_hub_download(SMOL, name))
     assert check(jobs, model, 140, 2000, rank, step) == "forward"
