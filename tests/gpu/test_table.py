@@ -65,7 +65,8 @@ def test_split_checkpointing_and_chunked_loss(jobs, script, options, parallelism
 
 @loops()
 def test_offload_after_a_rescue(jobs, script, options, parallelism):
-    sets = "ladder=[micro_batch,chunked_loss,offload]", "redo=false"
+    split = "" if script == "loop_job" and "zero" in options else "micro_batch,"  # on an engine, it would be enough
+    sets = f"ladder=[{split}chunked_loss,offload]", "redo=false"
     run, roomy = jobs.pair(script, *sets, **with_a_long_sample(options))
     run.assert_same_as(roomy)
     assert_ran_out(run, parallelism)
@@ -79,7 +80,7 @@ def test_max_length(jobs, script, options, parallelism):
     run = jobs.guarded(script, *sets, **with_a_long_sample(options))
     assert (run.status, run.steps, run.report["exact"]) == (0, [1, 2, 3], False), run.output[-6000:]
     assert_ran_out(run, parallelism)
-    assert 0 < max(record.dropped_tokens for record in run.records(Lossy)) <= 1536 - 64
+    assert 0 < sum(record.dropped_tokens for record in run.records(Lossy)) <= 1536 - 64, run.said
     assert all(weight.isfinite().all() for weight in run.weights("final").values())
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import TYPE_CHECKING, Any
 
 from safelaunch.agent import identity
@@ -22,6 +23,7 @@ class Truncation:
         self._seen: Any = 0  # tokens, in the batches that were counted before the one in hand
         self._counted = self._batches = 0
         self._in_hand: Any = None
+        self._accounts = weakref.WeakKeyDictionary[Batch, list[int]]()  # its tokens at first, and those that are left
 
     def count(self, batch: Batch) -> None:
         self._batches += 1
@@ -33,13 +35,16 @@ class Truncation:
     def cut(self, batch: Batch, length: int) -> Batch:
         loop, worker = self.loop, self.worker
         shorter = batch.cut(length // batch.group)
-        dropped = int(batch.tokens() - shorter.tokens())
-        if not dropped:
+        # A redo may cut the same batch again, or cut what is left of it.
+        account = self._accounts.setdefault(batch, [int(batch.tokens())] * 2)
+        self._accounts[shorter], (whole, left) = account, account
+        dropped = left - int(shorter.tokens())
+        if dropped <= 0:
             return shorter
-        usual = int(self._seen) / self._counted if self._counted else int(batch.tokens())
+        usual = int(self._seen) / self._counted if self._counted else whole
         batches = (loop.total_steps or loop.step + 1) * loop.facts.get("accumulation", 1)
         batches = max(batches, self._batches, loop.facts.get("batches", 0)) * identity.place()[1]
-        run_tokens = int(usual * (batches - 1)) + int(batch.tokens())
+        run_tokens = int(usual * (batches - 1)) + whole
         # The steps that an earlier attempt ran and lost will be counted again.
         earlier = journal.select(journal.read(worker.folder.journal), Lossy)
         kept = [e.record for e in earlier if e.attempt == worker.attempt or (e.record.step or 0) < loop.first_step]
@@ -49,6 +54,7 @@ class Truncation:
             allowed = f"the recipe's max_dropped is {worker.policy.max_dropped:.1%}"
             worker.tell(f"max_length would drop {share:.1%} of the run's tokens, and {allowed}")
             raise loop.memory.exhausted(f"a batch of {batch.rows} x {batch.length} does not fit, and {allowed}")
+        account[1] -= dropped
         detail = f"samples of up to {batch.length} tokens cut to {shorter.length}"
         worker.write(Lossy("max_length", detail, loop.step, dropped, run_tokens))
         return shorter
