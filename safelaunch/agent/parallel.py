@@ -152,6 +152,8 @@ class Sharded(Backend):
         _reshard(model)
         super().__init__(model, optimizers)
         self.name, self.lockstep, self._outer = "fsdp", True, model
+        # An operation on a DTensor keeps the GIL, so no other thread could save while it waits on a full launch queue.
+        self.may_run_ahead = not any(hasattr(parameter, "_local_tensor") for parameter in self.parameters)
 
     @property
     def where(self) -> torch.device:

@@ -58,6 +58,15 @@ def test_a_killed_rank(jobs, job):
     assert "rescue_deadline" not in run.said
 
 
+@pytest.mark.variation
+def test_a_peer_whose_optimizer_would_fill_the_launch_queue_still_saves(jobs):
+    job = {**JOB, "on": "fsdp", "layers": 24, "width": 16, "steps": 4}
+    fault = {**late("hog")[0], "step": 2}
+    run, roomy = jobs.pair("loop_job", "ladder=[allocator]", room=150, faults=[fault], **job)
+    run.assert_same_as(roomy, starts=2, no_step_twice=False)
+    assert run.records(Training)[-1].step == 2, run.said
+
+
 @kinds()
 def test_a_frozen_rank(jobs, job):
     run, roomy = jobs.pair("loop_job", "hang_timeout=15s", faults=late("freeze"), **job)
