@@ -22,7 +22,7 @@ from safelaunch.agent.checkpoint.past import Draft, Save
 from safelaunch.agent.checkpoint.rescuer import Rescuer
 from safelaunch.agent.monitor import MemoryMonitor
 from safelaunch.agent.remedies import Site, single_tensor
-from safelaunch.agent.runtime import device, failures, identity, measure, mistakes, peers, rng
+from safelaunch.agent.runtime import device, failures, identity, measure, peers, rng
 from safelaunch.agent.runtime.batch import Batch
 from safelaunch.agent.runtime.status import Capabilities, Status
 from safelaunch.agent.runtime.worker import Worker
@@ -35,6 +35,7 @@ from safelaunch.core.memory import Footprint
 from safelaunch.core.receipts import Receipt
 from safelaunch.core.records import Decision, Failure, Lossy, Trained, Training
 from safelaunch.core.rungs import ON_BATCHES, ON_CHECKPOINTS, RUNGS, SETTINGS, Capability
+from safelaunch.diagnosis import mistakes
 
 _SWITCHED_OFF = "the recipe switches it off"
 
@@ -105,8 +106,9 @@ class Loop:
         self._announce()
         with worker.guard("checking"):
             if not status.rank:
-                foreign = max(memory.foreign() for memory in strategy.memories)
-                mistakes.look_for(worker, strategy.model, status.facts, sharded=strategy.sharded, foreign=foreign)
+                held = [measure.footprint(worker, memory, strategy.parameters, []) for memory in strategy.memories]
+                worker.point_out(mistakes.in_set_up(status.facts, held, sharded=strategy.sharded))
+                worker.point_out(mistakes.in_lora(worker.arguments, dict(strategy.model.named_parameters())))
         worker.enter("data")
         self._stepped_at = time.monotonic()
 

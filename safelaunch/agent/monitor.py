@@ -16,6 +16,7 @@ from safelaunch.core.forecast import Outlook, Trend
 from safelaunch.core.in_place import is_crowded
 from safelaunch.core.memory import Footprint
 from safelaunch.core.records import Decision, Forecast, Progress
+from safelaunch.watch import process
 
 _LOOK_SHARE = 0.002  # of the run's time
 _WARM_STEPS = 2
@@ -48,7 +49,7 @@ class MemoryMonitor:
         appetite = self.site.meter.appetite_on(memory)
         return replace(held, appetite=appetite, world=self.status.world, grown=grown, temporaries=temporaries)
 
-    def report_progress(self, sure_step: int, readings: Iterable[device.Reading] = ()) -> None:
+    def report_progress(self, sure_step: int, readings: Iterable[process.Reading] = ()) -> None:
         status, now = self.status, time.monotonic()
         reading = min(readings or [memory.read() for memory in self.strategy.memories], key=lambda each: each.free)
         steps = status.step - (status.first_step if self._reported_step is None else self._reported_step)
@@ -67,13 +68,13 @@ class MemoryMonitor:
             self._overheads = {memory: _overhead(self._footprint_on(memory)) for memory in memories}
         urgent = False
         if self.worker.policy.forecast:
-            readings.update({} if memories[0].name == "cpu" else {"host": device.host_reading()})
+            readings.update({} if memories[0].name == "cpu" else {"host": process.host_reading()})
             urgent = any([self._forecast(name, seen) for name, seen in readings.items()])  # noqa: C419
         spent, pace = time.monotonic() - began, (began - self._began) / done
         gap = 1 if urgent or done < 16 else max(1, min(int(spent / _LOOK_SHARE / pace), done // 8))
         self.next_look = status.step + gap
 
-    def _forecast(self, name: str, reading: device.Reading) -> bool:
+    def _forecast(self, name: str, reading: process.Reading) -> bool:
         """True while the limit is in sight."""
         status, trend = self.status, self._trends[name]
         trend.add(status.step, reading.used)
@@ -92,7 +93,7 @@ class MemoryMonitor:
         gap = max(1, self.next_look - status.step, (status.step - status.first_step) // 8)
         return outlook.full_at_step - status.step < 4 * gap
 
-    def _announce(self, outlook: Outlook, what: str, reading: device.Reading | Footprint) -> None:
+    def _announce(self, outlook: Outlook, what: str, reading: process.Reading | Footprint) -> None:
         if not self._warned:
             self._warned, step = True, self.status.step
             figures = reading.used, reading.limit or 0, outlook.bytes_per_step, outlook.full_at_step or step

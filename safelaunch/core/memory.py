@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import field
 
 from safelaunch.core.values import immutable
@@ -48,6 +48,16 @@ class Appetite:
     boundaries: float = 0.0  # the blocks' inputs, which checkpointing keeps
     logits: float = 0.0  # logits, log-probabilities and their gradients
     measured: bool = False  # False: estimated from the layers' sizes
+
+    def learned(self, kept: Iterable[int], inputs: Collection[int], blocks: int, tokens: int) -> Appetite:
+        """From the bytes that some of the blocks kept in one pass, and from those of their inputs."""
+        sizes = sorted(max(size, 0) for size in kept)
+        # The blocks that were not reached count as the median; the first also pays for the libraries' work space.
+        total = sum(sizes) + sizes[(len(sizes) - 1) // 2] * (blocks - len(sizes))
+        boundaries = sum(inputs) / len(inputs) * blocks or total / 16
+        already_recomputed = total < 2.5 * boundaries
+        block = max(sizes[-1] / tokens, self.block * already_recomputed)
+        return Appetite(total / tokens, block, boundaries / tokens, self.logits, measured=True)
 
 
 @immutable

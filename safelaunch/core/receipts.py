@@ -84,6 +84,36 @@ def newest_whole(folder: RunFolder, stage: str | None) -> Receipt | None:
     return next((group[0] for group in groups if is_whole(group)), None)
 
 
+def to_resume(folder: RunFolder, loop: str, attempt: int, rank: int) -> Receipt | None:
+    """This rank's, of the newest whole checkpoint that an earlier attempt left."""
+    group = next((group for group in signed(folder, loop) if group[0].attempt < attempt and is_whole(group)), None)
+    return group[min(rank, len(group) - 1)] if group else None
+
+
+def prune(folder: RunFolder, loop: str, store: Path) -> None:
+    """Only the newest whole checkpoint is ever resumed. Later ones may be in the making."""
+    groups = signed(folder, loop)
+    newest = next((group[0] for group in groups if is_whole(group)), None)
+    if newest is None:
+        return
+    for group in groups:
+        if group[0].step < newest.step and (group[0].ours or not Path(group[0].path).exists()):
+            withdraw(folder, group[0])
+    for path in store.glob(f"{loop}-*"):
+        if int(path.name.rpartition("-")[2]) < newest.step:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def bytes_in(path: Path) -> int:
+    """With the files that are still being written."""
+    total = 0
+    for directory, _, names in os.walk(path):
+        for name in names:
+            with interruptions.suppress(OSError):
+                total += os.stat(os.path.join(directory, name)).st_size
+    return total
+
+
 def withdraw(folder: RunFolder, receipt: Receipt) -> None:
     """Forget a checkpoint, and delete it if it is ours."""
     shutil.rmtree(_home(folder, receipt), ignore_errors=True)

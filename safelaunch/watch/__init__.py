@@ -1,1 +1,1 @@
-"""Measures a node's memory from outside the job. Nothing here decides or acts."""
+"""Measures memory: a node's from outside the job, and a worker's own. Nothing here decides."""

@@ -7,16 +7,16 @@ from typing import Any
 
 from safelaunch.agent.runtime.patching import wrap
 from safelaunch.agent.runtime.worker import Worker
+from safelaunch.core import zero
 
 
 def install(worker: Worker, module: Any) -> None:
     def configured(original: Callable[..., None], holder: Any) -> None:
-        zero = holder.config.get("zero_optimization", {})
-        if zero.get("stage") == 3:
+        if zero.stage_of(holder.config) == 3:
             worker.able.add("offload_weights")
             worker.known["zero_stage"] = 3
-            if "offload_weights" in worker.settings and zero.get("offload_param", {}).get("device", "none") == "none":
-                zero["offload_param"] = {"device": "cpu", "pin_memory": False}
+            if "offload_weights" in worker.settings:
+                zero.offload_weights(holder.config)
         original(holder)
 
     wrap(module.HfDeepSpeedConfig, "set_stage_and_offload", configured)

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from safelaunch.agent.runtime import cap, device
+from safelaunch.agent.runtime import device
 from safelaunch.agent.runtime.patching import wrap
 from safelaunch.agent.runtime.worker import Worker
+from safelaunch.watch import cap
 
 
 def install(worker: Worker, _: Any) -> None:

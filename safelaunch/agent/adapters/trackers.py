@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import json
 import os
 import re
 from collections.abc import Callable
@@ -14,26 +13,17 @@ from safelaunch.agent.runtime import identity
 from safelaunch.agent.runtime.patching import wrap
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.core import interruptions
+from safelaunch.core.claims import Note
 
 _STAMPED = re.compile(r"runs/[^/]+\d\d_\d\d-\d\d-\d\d_[^/]*")  # the default folder of torch and of transformers
 
 
-class _Note:
+def _note(worker: Worker, tracker: str) -> Note:
     """What the same opening of a tracker, by the same rank of the same stage, gave in an earlier attempt."""
-
-    def __init__(self, worker: Worker, tracker: str) -> None:
-        self.earlier: Any = None
-        self._path = None
-        with interruptions.suppress(OSError, ValueError):
-            name = f"{worker.stage}.{tracker}{worker.claim(tracker)}.{identity.place()[0]}.json"
-            self._path = worker.folder.root / "trackers" / name
-            self.earlier = json.loads(self._path.read_text())
-
-    def keep(self, value: Any) -> None:
-        with interruptions.suppress(OSError):
-            if self._path:
-                self._path.parent.mkdir(exist_ok=True)
-                self._path.write_text(json.dumps(value))
+    count = None
+    with interruptions.suppress(OSError):
+        count = worker.claim(tracker)
+    return Note(worker.folder.root / "trackers" / f"{worker.stage}.{tracker}{count}.{identity.place()[0]}.json")
 
 
 def install(worker: Worker, module: Any) -> None:
@@ -49,7 +39,7 @@ def install(worker: Worker, module: Any) -> None:
 
 
 def _wandb(worker: Worker, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    note, settings = _Note(worker, "wandb"), kwargs.get("settings")
+    note, settings = _note(worker, "wandb"), kwargs.get("settings")
 
     def given(name: str) -> Any:
         in_settings = settings.get(name) if isinstance(settings, dict) else getattr(settings, name, None)
@@ -69,7 +59,7 @@ def _mlflow(worker: Worker, client_class: type) -> None:
     logged: dict[str, set[str]] = {}
 
     def create_run(original: Callable[..., Any], client: Any, *args: Any, **kwargs: Any) -> Any:
-        note = _Note(worker, "mlflow")
+        note = _note(worker, "mlflow")
         if note.earlier:
             try:
                 client.update_run(note.earlier, "RUNNING")
@@ -108,7 +98,7 @@ def _tensorboard(worker: Worker, original: Callable[..., None], writer: Any, *ar
     folder = call.arguments.get("log_dir")
     if folder and not _STAMPED.search(str(folder)):
         return original(writer, *args, **kwargs)
-    note = _Note(worker, "tensorboard")
+    note = _note(worker, "tensorboard")
     if note.earlier and (not folder or _STAMPED.sub("", str(folder)) == _STAMPED.sub("", note.earlier)):
         call.arguments["log_dir"] = note.earlier
     original(*call.args, **call.kwargs)
@@ -119,7 +109,7 @@ def _tensorboard(worker: Worker, original: Callable[..., None], writer: Any, *ar
 
 def _version(worker: Worker, original: Callable[[Any], int], logger: Any) -> int:
     """Lightning numbers its folders."""
-    note = _Note(worker, "version")
+    note = _note(worker, "version")
     version = original(logger) if note.earlier is None else int(note.earlier)
     note.keep(version)
     return version

@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from safelaunch.agent.checkpoint.past import Draft
-from safelaunch.agent.checkpoint.store import CheckpointStore, bytes_in
-from safelaunch.agent.runtime import cap, device, peers
+from safelaunch.agent.checkpoint.store import CheckpointStore
+from safelaunch.agent.runtime import device, peers
 from safelaunch.agent.runtime.status import Status
 from safelaunch.agent.runtime.worker import Worker
-from safelaunch.core import interruptions
+from safelaunch.core import interruptions, pacing, receipts
 from safelaunch.core.control import Order
+from safelaunch.watch import cap
 
-_DISK_BYTES_PER_SECOND = 200e6  # until a save has been timed
-_NOTICE_SECONDS = 0.75  # three beats, for an order to reach every rank
 _ABORTED = "a collective was aborted, and may have left the weights with part of a gradient"
 
 
@@ -56,7 +55,7 @@ class CheckpointManager:
         self._timed_step: int | None = None
         self._timed_count = 0
         self._began = time.monotonic()
-        self.cost = self.layout.checkpoint_size() / _DISK_BYTES_PER_SECOND  # of a save, in seconds
+        self.cost = self.layout.checkpoint_size() / pacing.DISK_BYTES_PER_SECOND  # of a save, in seconds
         self._wind_timer()
 
     @property
@@ -65,7 +64,7 @@ class CheckpointManager:
 
     def bytes_written(self) -> int:
         """Of the checkpoints in the making, ours or the job's."""
-        return sum(map(bytes_in, list(self._writing)))
+        return sum(map(receipts.bytes_in, list(self._writing)))
 
     def hear(self, orders: dict[str, Order]) -> None:
         if timed := orders.get(f"timed-{self.store.name}-{self._timed_count}"):
@@ -76,7 +75,7 @@ class CheckpointManager:
         step = self.status.step
         if self._timed_step is None and self.rank == 0 and time.monotonic() >= self._due:
             pace = (time.monotonic() - self._began) / max(1, step - self.status.first_step)
-            self._timed_step = step + (self.world > 1) * math.ceil(_NOTICE_SECONDS / pace)
+            self._timed_step = step + pacing.steps_of_notice(self.world, pace)
             if self.world > 1:
                 self.worker.orders.post(f"timed-{self.store.name}-{self._timed_count}", Order(step=self._timed_step))
         if self._timed_step is not None and step >= self._timed_step:
@@ -87,14 +86,9 @@ class CheckpointManager:
             self._wind_timer()
 
     def _wind_timer(self) -> None:
-        policy, now = self.worker.policy, time.monotonic()
-        if "timed" not in self.status.can:
-            self._due = math.inf
-            return
-        # A run that is hours old can afford to lose minutes, and its disk is spared.
-        self._due = now + max(
-            policy.timed_min_interval, 1.25 * self.cost / policy.timed_share, min(600, (now - self._began) / 100)
-        )
+        now, self._due = time.monotonic(), math.inf
+        if "timed" in self.status.can:
+            self._due = now + pacing.timed_interval(self.worker.policy, self.cost, now - self._began)
 
     @contextlib.contextmanager
     def _at_work_on(self, path: Path) -> Iterator[None]:
@@ -158,9 +152,8 @@ class CheckpointManager:
                     self._wind_timer()
 
     def end(self) -> None:
-        """A checkpoint of the finished loop spares the training if what comes after it fails."""
-        allowance = max(1.0, self.worker.policy.timed_share * (time.monotonic() - self._began))
-        wanted = self.worker.plan.script or self.cost <= allowance
+        age = time.monotonic() - self._began
+        wanted = pacing.wants_final(self.worker.policy, self.cost, age, is_script=self.worker.plan.script)
         if "rescue" in self.status.can and self.status.step > self.status.first_step:
             if self.layout.sharded:
                 wanted = bool(peers.largest([wanted], self.layout.memory.where)[0])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import shutil
 import time
 from collections.abc import Callable
@@ -25,9 +24,7 @@ def next_loop(worker: Worker) -> tuple[str, Receipt | None]:
     worker.hello()
     worker.enter("init")
     name = f"{worker.stage}.{worker.claim('loop'):04}"
-    groups = [group for group in receipts.signed(worker.folder, name) if group[0].attempt < worker.attempt]
-    group = next(filter(receipts.is_whole, groups), None)
-    return name, group[min(identity.place()[0], len(group) - 1)] if group else None
+    return name, receipts.to_resume(worker.folder, name, worker.attempt, identity.place()[0])
 
 
 class CheckpointStore:
@@ -41,7 +38,7 @@ class CheckpointStore:
     @property
     def size(self) -> int:
         """Of the last checkpoint. Other ranks may have added to it since this one signed."""
-        self._size = max(self._size, bytes_in(self._last) if self._last else 0)
+        self._size = max(self._size, receipts.bytes_in(self._last) if self._last else 0)
         return self._size
 
     def groups(self) -> list[list[Receipt]]:
@@ -57,13 +54,13 @@ class CheckpointStore:
             return f"one of about {size_text(size)} would exceed the recipe's cap"
         if limit is not None:
             self._shrink_to(limit - size, spare=path)
-        if self.free() + bytes_in(path) < size + reserve:
+        if self.free() + receipts.bytes_in(path) < size + reserve:
             return f"{self.folder.parent} lacks room for {size_text(size)} beside the job's own next save"
         return None
 
     def _shrink_to(self, limit: int, *, spare: Path) -> None:
         """This loop's own go first, since the new one replaces them."""
-        held = {path: bytes_in(path) for path in self._paths() if path != spare}
+        held = {path: receipts.bytes_in(path) for path in self._paths() if path != spare}
         for path in sorted(held, key=lambda path: (not path.name.startswith(f"{self.name}-"), path.name)):
             if sum(held.values()) > limit:
                 shutil.rmtree(path, ignore_errors=True)
@@ -105,20 +102,7 @@ class CheckpointStore:
         self._last, self._size = path, sum(size for size, _ in files.values())
         if receipts.completes(worker.folder, receipt):
             worker.write(Saved(step, str(path), reason, round(seconds, 3), self._size))
-        self.prune()
-
-    def prune(self) -> None:
-        """Only the newest whole checkpoint is ever resumed. Later ones may be in the making."""
-        groups = self.groups()
-        newest = next((group[0] for group in groups if receipts.is_whole(group)), None)
-        if newest is None:
-            return
-        for group in groups:
-            if group[0].step < newest.step and (group[0].ours or not Path(group[0].path).exists()):
-                receipts.withdraw(self.worker.folder, group[0])
-        for path in self.folder.glob(f"{self.name}-*"):
-            if int(path.name.rpartition("-")[2]) < newest.step:
-                shutil.rmtree(path, ignore_errors=True)
+        receipts.prune(worker.folder, self.name, self.folder)
 
     def gives_way_to(self, error: Exception) -> bool:
         """Whether a save of the job's own that failed with this error is worth another try."""
@@ -131,13 +115,3 @@ class CheckpointStore:
             with interruptions.suppress(OSError):
                 shutil.rmtree(path)
         return bool(paths)
-
-
-def bytes_in(path: Path) -> int:
-    """With the files that are still being written."""
-    total = 0
-    for directory, _, names in os.walk(path):
-        for name in names:
-            with interruptions.suppress(OSError):
-                total += os.stat(os.path.join(directory, name)).st_size
-    return total

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import torch
 
 from safelaunch.agent.remedies import Site
-from safelaunch.agent.runtime.device import libc
 from safelaunch.core.allocator import MMAP_THRESHOLD, allocator_environment, forbids_expandable
+from safelaunch.watch.process import libc
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _GROWN_THRESHOLD = 32 * 2**20  # where glibc's own threshold ends up; once set by hand, it no longer moves

@@ -13,41 +13,13 @@ import torch
 from safelaunch.agent.runtime import tier
 from safelaunch.agent.runtime.patching import replaced, wrapped
 from safelaunch.agent.runtime.worker import Worker
-from safelaunch.agent.strategies.zero_config import BUCKETS, STAGE_3_BUCKETS, bucket_size, offloads, section
-from safelaunch.core.savings import SMALL_BUCKET
-
-KEYS = ("small_buckets", "zero_stage_2", "zero_stage_3", "offload_optimizer", "offload_weights")
+from safelaunch.core import zero
 
 
 def apply(worker: Worker, config: dict[str, Any], arguments: dict[str, Any]) -> None:
     """A framework above DeepSpeed reads the same dictionary later, and must see the change. A script's is kept."""
     config = config if worker.adopted else copy.deepcopy(config)
-    zero, settings = config.setdefault("zero_optimization", {}), worker.settings
-    if not isinstance(zero, dict):
-        zero = config["zero_optimization"] = section(config)
-    before = zero.get("stage", 0)
-    least = (
-        3 if "zero_stage_3" in settings else 2 if "zero_stage_2" in settings else int("offload_optimizer" in settings)
-    )
-    zero["stage"] = max(before, least)
-    if zero["stage"] != before:
-        config["zero_allow_untested_optimizer"] = True
-    if zero["stage"] == 3 != before:
-        zero["stage3_gather_16bit_weights_on_model_save"] = True
-    if "small_buckets" in settings or zero["stage"] != before:
-        for key in (*BUCKETS, *(STAGE_3_BUCKETS if zero["stage"] == 3 else ())):
-            zero[key] = int(min(bucket_size(zero, key), SMALL_BUCKET))
-    if "offload_optimizer" in settings and not offloads(zero, "offload_optimizer"):
-        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
-        config["zero_force_ds_cpu_optimizer"] = False  # the user's optimizer stays
-    if "offload_weights" in settings and zero["stage"] == 3 and not offloads(zero, "offload_param"):
-        zero["offload_param"] = {"device": "cpu", "pin_memory": False}
-    for name in ("offload_optimizer", "offload_param"):
-        if "no_pinning" in settings and zero.get(name):
-            zero[name]["pin_memory"] = False
-    worker.in_force.update({key: settings[key] for key in KEYS if key in settings})
-    if zero["stage"] < 3:
-        worker.in_force.pop("offload_weights", None)
+    worker.in_force.update(zero.change(config, worker.settings))
     arguments.update(config=config, config_params=None)
     if getattr(arguments.get("args"), "deepspeed_config", None):  # DeepSpeed refuses two configurations
         arguments["args"] = copy.copy(arguments["args"])

@@ -6,10 +6,10 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from safelaunch.agent.runtime.cap import lifted
 from safelaunch.agent.runtime.patching import wrap
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.core.records import BuildLock
+from safelaunch.watch.cap import lifted
 
 
 def watch(worker: Worker, module: Any) -> None:

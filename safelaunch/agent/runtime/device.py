@@ -2,71 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import gc
-import importlib.util
-import math
-import os
-from pathlib import Path
 
 import torch
 
-from safelaunch.agent.runtime import cap
-from safelaunch.core import interruptions
 from safelaunch.core.memory import MOST_CONTEXT, context_size
 from safelaunch.core.policy import Policy
-from safelaunch.core.values import immutable
-from safelaunch.watch.cgroup import Cgroup
-
-libc = ctypes.CDLL(None)
-_cgroup = functools.cache(Cgroup.find)
-
-
-@immutable
-class Reading:
-    """A reading is the bytes in use at one moment, and those that the allocator holds free beside them."""
-
-    used: int
-    limit: int | None
-    slack: int = 0
-
-    @property
-    def free(self) -> float:
-        return math.inf if self.limit is None else self.limit - self.used
-
-
-class _HeapInfo(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_size_t)
-        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
-    )
-
-
-def _heap() -> _HeapInfo:
-    if not hasattr(libc, "mallinfo2"):  # glibc before 2.33
-        return _HeapInfo()
-    libc.mallinfo2.restype = _HeapInfo
-    return libc.mallinfo2()
-
-
-def _kilobytes(path: str, name: str) -> int:
-    return 1024 * int(Path(path).read_text().partition(f"{name}:")[2].split()[0])
-
-
-def host_spare() -> int:
-    """This worker's share of the host memory that is free, within the cgroup's limit."""
-    free, cgroup = _kilobytes("/proc/meminfo", "MemAvailable"), _cgroup()
-    if cgroup and (usage := cgroup.usage()):
-        free = min(free, usage.free)
-    return free // int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
-
-
-def host_reading() -> Reading:
-    """Against RLIMIT_DATA or the host's own limit, whichever is nearer."""
-    slack, limit, spare = _heap().fordblks, cap.current(), host_spare()
-    mapped = _kilobytes("/proc/self/status", "VmData")
-    return Reading(mapped - slack, mapped + spare if limit is None else min(limit, mapped + spare), slack)
+from safelaunch.watch import process
+from safelaunch.watch.process import Reading
 
 
 class Host:
@@ -77,16 +20,15 @@ class Host:
     where = torch.device("cpu")
 
     def read(self) -> Reading:
-        return host_reading()
+        return process.host_reading()
 
     def allocated(self) -> int:
-        heap = _heap()
-        return int(heap.uordblks + heap.hblkhd)
+        return process.host_allocated()
 
     def release(self) -> None:
         gc.collect()
-        if hasattr(libc, "malloc_trim"):
-            libc.malloc_trim(0)
+        if hasattr(process.libc, "malloc_trim"):
+            process.libc.malloc_trim(0)
 
     def foreign(self) -> int:
         """Bytes that other processes hold."""
@@ -115,23 +57,11 @@ class Gpu(Host):
     def foreign(self) -> int:
         free, total = torch.cuda.mem_get_info(self.where)
         reserved = torch.cuda.memory_reserved(self.where)
-        listed = self._listed()
+        listed = process.sizes_on_card(self.uuid)
         context = context_size(listed, reserved)
         # Where the list is whole, it leaves out what the driver keeps for itself.
         taken = total - free if context is None or total - free - sum(listed) > MOST_CONTEXT else sum(listed)
         return max(0, taken - reserved - (MOST_CONTEXT if context is None else context))
-
-    def _listed(self) -> list[int]:
-        """The sizes of the card's processes. The job's Python need not have NVML's bindings."""
-        if not importlib.util.find_spec("pynvml"):
-            return []
-        import pynvml
-
-        with interruptions.suppress(pynvml.NVMLError):
-            pynvml.nvmlInit()
-            processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByUUID(self.uuid))
-            return [process.usedGpuMemory or 0 for process in processes]
-        return []
 
     def scattered(self) -> int:
         """Free bytes between the blocks in use, which the allocator cannot give back."""

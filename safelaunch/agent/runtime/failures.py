@@ -11,11 +11,12 @@ import traceback
 from dataclasses import replace
 from typing import Any
 
-from safelaunch.agent.runtime import cap, identity
+from safelaunch.agent.runtime import identity
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.core import interruptions
 from safelaunch.core.allocator import forbids_expandable
 from safelaunch.core.records import Diagnosis, Failure
+from safelaunch.watch import cap
 
 _MARK = "safelaunch_failure"
 _TRACEBACK_CHARACTERS = 8000

@@ -142,7 +142,7 @@ class ActivationMeter:
             for handle in handles:
                 handle.remove()
             if kept and max(kept.values()) > 0:
-                self._learn(kept, inputs, tokens)
+                self.appetite = self.appetite.learned(kept.values(), inputs.values(), len(self.blocks), tokens)
 
     @contextlib.contextmanager
     def watching_head(self) -> Iterator[None]:
@@ -154,18 +154,6 @@ class ActivationMeter:
         with self.head.register_forward_pre_hook(lambda *_: calls.append(None)):
             yield
         self.appetite = replace(self.appetite, logits=self._logits * bool(calls))
-
-    def _learn(self, kept: dict[nn.Module, int], inputs: dict[nn.Module, int], tokens: int) -> None:
-        sizes = sorted(max(size, 0) for size in kept.values())
-        # The blocks that were not reached count as the median; the first also pays for the libraries' work space.
-        typical = sizes[(len(sizes) - 1) // 2]
-        total = sum(sizes) + typical * (len(self.blocks) - len(sizes))
-        boundaries = sum(inputs.values()) / len(inputs) * len(self.blocks) or total / 16
-        already_recomputed = total < 2.5 * boundaries
-        block = max(sizes[-1] / tokens, self.appetite.block * already_recomputed)
-        self.appetite = replace(
-            self.appetite, activations=total / tokens, block=block, boundaries=boundaries / tokens, measured=True
-        )
 
 
 def _home(module: nn.Module, memories: list[device.Host]) -> device.Host:

@@ -12,7 +12,7 @@ import torch
 
 from safelaunch.agent.runtime import device
 from safelaunch.agent.runtime.worker import Worker
-from safelaunch.watch import disk
+from safelaunch.watch import disk, process
 
 SMALL_BYTES = 4096  # a mapping takes a page at least
 
@@ -25,7 +25,7 @@ def _folder(worker: Worker) -> Path:
 
 
 def spare(worker: Worker, memory: device.Host) -> int:
-    return disk.free(_folder(worker)) if memory.name == "cpu" else device.host_spare()
+    return disk.free(_folder(worker)) if memory.name == "cpu" else process.host_spare()
 
 
 def holds(tensor: torch.Tensor) -> bool:

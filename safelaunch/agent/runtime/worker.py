@@ -6,7 +6,7 @@ import contextlib
 import os
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,11 +15,12 @@ from safelaunch.agent import compat
 from safelaunch.agent.runtime import identity
 from safelaunch.agent.runtime.status import Status
 from safelaunch.core import codec, interruptions
+from safelaunch.core.claims import Claims
 from safelaunch.core.control import Order, Orders
 from safelaunch.core.folder import PLAN_VARIABLE, RunFolder
 from safelaunch.core.journal import Journal, writer_name
 from safelaunch.core.memory import Footprint
-from safelaunch.core.records import Failure, Hello, Notice, Phase, Plan, Remedies
+from safelaunch.core.records import Failure, Hello, Notice, Phase, Plan
 from safelaunch.core.rungs import Capability
 
 
@@ -58,7 +59,8 @@ class Worker:
         self.script = identity.script()
         self.arguments = identity.arguments()
         self.stage = identity.stage(self.script, self.arguments)
-        self.remedies = self._inherited_remedies()
+        self._claims = Claims(self.folder, self.plan, self.stage, identity.stage(self.script, ()))
+        self.remedies = self._claims.remedies()
         self.in_force: dict[str, Any] = {}  # the settings that took effect
         self.able: set[str] = set()  # the settings that the libraries in use offer before a loop has begun
         self.known: dict[str, Any] = {}  # fields of a Footprint that an adapter can tell before a loop has begun
@@ -70,9 +72,8 @@ class Worker:
     def forget_process(self) -> None:
         """A forked child is no worker until it trains."""
         self.pid = os.getpid()
-        self.journal = Journal(
-            self.folder.journal, writer_name(self.host, self.pid, self.attempt), attempt=self.attempt
-        )
+        writer = writer_name(self.host, self.pid, self.attempt)
+        self.journal = Journal(self.folder.journal, writer, attempt=self.attempt)
         self.orders = Orders(self.folder.orders(self.attempt))
         self.greeted = False
         self.loop = None
@@ -99,29 +100,8 @@ class Worker:
     def settings(self) -> dict[str, Any]:
         return self.remedies.settings
 
-    def _inherited_remedies(self) -> Remedies:
-        if self.stage in self.plan.stages or not self.plan.failed_stage:
-            return self.plan.stages.get(self.stage, Remedies())
-        # A shell script may put the time into its arguments, which makes a new stage of the same command.
-        claims = self.folder.root.glob(f"attempts/*/claims/{self.stage}.*")
-        same_script = any(self.folder.root.glob(f"attempts/*/claims/{self.plan.failed_stage}.*.{self._script_key()}"))
-        known = any(claim.parent != self.folder.claims(self.attempt) for claim in claims)
-        return self.plan.stages.get(self.plan.failed_stage, Remedies()) if same_script and not known else Remedies()
-
-    def _script_key(self) -> str:
-        return identity.stage(self.script, ())
-
     def claim(self, what: str) -> int:
-        """How many times this rank of this stage has claimed `what` before, in this attempt and in any process."""
-        folder = self.folder.claims(self.attempt)
-        folder.mkdir(parents=True, exist_ok=True)
-        count = 0
-        while True:
-            with contextlib.suppress(FileExistsError):
-                name = f"{self.stage}.{what}{count}.{identity.place()[0]}.{self._script_key()}"
-                (folder / name).touch(exist_ok=False)
-                return count
-            count += 1
+        return self._claims.claim(what, identity.place()[0])
 
     def hello(self) -> None:
         if self.greeted:
@@ -146,6 +126,10 @@ class Worker:
 
             self._told.add(text)
             self.write(Notice(mask(text), topic))
+
+    def point_out(self, mistakes: Iterable[str]) -> None:
+        for text in mistakes:
+            self.tell(text, "mistake")
 
     def enter(self, phase: Phase | None) -> None:
         self.phase = phase

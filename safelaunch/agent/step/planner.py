@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from safelaunch.agent.remedies import Site, allocator, weighting
-from safelaunch.agent.runtime import cap, failures, mistakes, peers
+from safelaunch.agent.runtime import failures, peers
 from safelaunch.agent.runtime.batch import Batch
 from safelaunch.agent.step import backward
 from safelaunch.core import cost, interruptions
@@ -20,6 +20,8 @@ from safelaunch.core.ladder import climb
 from safelaunch.core.memory import Budget, Footprint, Shape
 from safelaunch.core.records import Decision, Diagnosis, Failure, Lossy, Measured, Treated
 from safelaunch.core.rungs import PLAIN, SWITCHES, Capability
+from safelaunch.diagnosis import mistakes
+from safelaunch.watch import cap
 
 _MOST_REDOS = 12
 LossOf = Callable[[Any], Any]
@@ -101,7 +103,8 @@ class BatchPlanner:
         held = self.control.footprint()
         self._room = held.room
         self.worker.write(Measured(held, batch.shape, tuple(sorted(self.status.can))))
-        mistakes.look_at_length(self.worker, batch.length * batch.is_text)
+        length, option = batch.length * batch.is_text, self.worker.policy.flags.length
+        self.worker.point_out(mistakes.in_length(self.worker.arguments, option, length))
         is_final = self.loss_is_outside or (held.device == "cpu" and cap.current() is None)  # the kernel kills
         is_open = is_final and self.worker.policy.forecast and not (self.budget or self.strategy.lockstep)
         if is_open and self.fitted and self._plain_demand(batch.shape) > held.room:

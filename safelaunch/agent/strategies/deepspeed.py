@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 import threading
 from collections.abc import Callable, Iterator
@@ -14,11 +15,11 @@ import torch
 from torch import nn
 
 from safelaunch.agent.checkpoint.past import Save
-from safelaunch.agent.runtime import anatomy, identity, tier
+from safelaunch.agent.runtime import anatomy, identity, measure, tier
 from safelaunch.agent.runtime.patching import nothing, replaced, wrapped
 from safelaunch.agent.runtime.worker import Worker
-from safelaunch.agent.strategies import zero_config
 from safelaunch.agent.strategies.base import Buffer, Offers, Strategy
+from safelaunch.core import zero
 from safelaunch.core.memory import Footprint
 
 _saving = threading.local()
@@ -28,6 +29,15 @@ _COLLECTIVE = ("_checkpoint_tag_validation", "_optimizer_has_ckpt_event_prologue
 def barrier(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """For DeepSpeed's own, which a rank that saves alone must pass."""
     return None if getattr(_saving, "now", False) else original(*args, **kwargs)
+
+
+def described(worker: Worker, config: dict[str, Any], parameters: list[Any], optimizer: Any) -> zero.Job:
+    place = identity.place()[1], torch.cuda.is_initialized(), worker.adopted
+    needs_gpu = type(optimizer).__module__.startswith(("bitsandbytes", "apex"))
+    count = sum(math.prod(anatomy.whole_shape(parameter)) for parameter in parameters if parameter.requires_grad)
+    width = max((parameter.element_size() for parameter in parameters), default=4)
+    factor = measure.state_factor(optimizer) if hasattr(optimizer, "param_groups") else 2.0
+    return zero.Job(config, *place, needs_gpu, count, width, factor)
 
 
 class ZeroStrategy(Strategy):
@@ -52,6 +62,9 @@ class ZeroStrategy(Strategy):
     def _where(self) -> torch.device:
         return self.engine.device
 
+    def _job(self) -> zero.Job:
+        return described(self.worker, self.engine.config, self.parameters, self._optimizer)
+
     def hold(self, module: nn.Module) -> None:
         """Stage 3 would put a weight away after its first backward, with the other chunks' gradients still to come."""
         for parameter in module.parameters():
@@ -64,13 +77,13 @@ class ZeroStrategy(Strategy):
             self._held.pop().ds_persist = False
 
     def offers(self, *, unsaved: bool) -> Offers:
-        offers = zero_config.offers(self.worker, self.engine.config, self._optimizer, unsaved=unsaved)
+        offers = self._job().offers(unsaved=unsaved)
         if self.engine.has_moe_layers:
             offers["rescue"] = offers["timed"] = "DeepSpeed cannot save experts without all ranks taking part"
         return {**offers, "half_weights": "DeepSpeed sets the precision"}
 
     def adjusted(self, held: Footprint) -> Footprint:
-        known = zero_config.outlook(self.engine.config, self.parameters, self._optimizer)
+        known = self._job().outlook()
         pending = held.pending / (identity.place()[1] if self.stage == 2 else 1) * (self.stage < 3)
         is_stateless = self._optimizer is not None and not self._optimizer.state
         if is_stateless and "offload_optimizer" not in self.worker.in_force:
@@ -136,7 +149,7 @@ class ZeroStrategy(Strategy):
                 parameter.partition = nothing
 
     def checkpoint_size(self) -> int:
-        state = zero_config.outlook(self.engine.config, self.parameters, self._optimizer)["optimizer"]
+        state = self._job().outlook()["optimizer"]
         return sum(map(anatomy.size, self.parameters)) + (state or 3 * sum(map(anatomy.size, self._trained)))
 
 

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import inspect
+import json
+import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from safelaunch.agent.adapters.deepspeed.engine_loop import EngineLoop
 from safelaunch.agent.adapters.handwritten import finder_of
 from safelaunch.agent.loop import Loop
 from safelaunch.agent.remedies import offload_optimizer, zero
-from safelaunch.agent.runtime import measure, mistakes
+from safelaunch.agent.runtime import measure
 from safelaunch.agent.runtime.patching import wrap
 from safelaunch.agent.runtime.worker import Worker
-from safelaunch.agent.strategies import zero_config
-from safelaunch.agent.strategies.deepspeed import ZeroStrategy, barrier
+from safelaunch.agent.strategies.deepspeed import ZeroStrategy, barrier, described
 from safelaunch.core.records import Measured
+from safelaunch.core.zero import KEYS
+from safelaunch.diagnosis import mistakes
 
 
 def install(worker: Worker, module: Any) -> None:
@@ -27,15 +32,15 @@ def install(worker: Worker, module: Any) -> None:
         before, config = worker.phase, None
         worker.enter("init")
         with worker.guard("DeepSpeed"):
-            config = zero_config.of_call(call.arguments)
-            model, optimizer = call.arguments["model"], call.arguments.get("optimizer")
-            mistakes.look_for_idle_lora(worker, model)
-            offers = zero_config.offers(worker, config, optimizer, unsaved=True)
-            worker.able = worker.able - {"offload_weights", "half_weights"} | {key for key in offers if not offers[key]}
-            worker.known.update(zero_config.outlook(config, list(model.parameters()), optimizer))
+            config, model = _config_of(call.arguments), call.arguments["model"]
+            worker.point_out(mistakes.in_lora(worker.arguments, dict(model.named_parameters())))
+            job = described(worker, config, list(model.parameters()), call.arguments.get("optimizer"))
+            able = {key for key, reason in job.offers(unsaved=True).items() if not reason}
+            worker.able = worker.able - {"offload_weights", "half_weights"} | able
+            worker.known.update(job.outlook())
             held = measure.stray_footprint(worker, list(model.parameters()))
             worker.write(Measured(held, can=tuple(sorted(worker.able))))
-        if config is not None and worker.settings.keys() & {*zero.KEYS, "no_pinning"}:
+        if config is not None and worker.settings.keys() & {*KEYS, "no_pinning"}:
             zero.apply(worker, config, call.arguments)
         engine, *_ = made = original(*call.args, **call.kwargs)
         trains = getattr(engine, "basic_optimizer", None) is not None
@@ -73,3 +78,14 @@ def install(worker: Worker, module: Any) -> None:
     wrap(module.DeepSpeedEngine, "backward", backward)
     wrap(module.DeepSpeedEngine, "_take_model_step", step)
     wrap(sys.modules["deepspeed.comm"], "barrier", barrier)
+
+
+def _config_of(arguments: dict[str, Any]) -> dict[str, Any]:
+    given: Any = arguments.get("config") or arguments.get("config_params")
+    given = given or getattr(arguments.get("args"), "deepspeed_config", None)
+    if isinstance(given, dict):
+        return given
+    import hjson  # type: ignore[import-untyped,import-not-found,unused-ignore]
+
+    is_file = os.path.exists(given)
+    return hjson.loads(Path(given).read_text()) if is_file else json.loads(base64.urlsafe_b64decode(given))

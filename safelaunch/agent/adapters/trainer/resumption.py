@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from safelaunch.agent.checkpoint.loop_state import own_or_any
 from safelaunch.agent.runtime import identity, rng
 from safelaunch.agent.runtime.patching import nothing, replaced, wrapped
 from safelaunch.agent.runtime.worker import Worker
-from safelaunch.core import interruptions
+from safelaunch.core.claims import Note
 
 
 def fetches_windows(trainer: Any) -> bool:
@@ -62,15 +61,13 @@ class Resumption:
 
     def _origin(self, asked: Any) -> Any:
         """What the first attempt began from. Left to itself, a script might now pick a checkpoint that is torn."""
-        note = self.worker.folder.receipts / self.name / f"origin-{identity.place()[0]}.json"
-        with interruptions.suppress(OSError, ValueError):
-            return json.loads(note.read_text())
+        note = Note(self.worker.folder.receipts / self.name / f"origin-{identity.place()[0]}.json")
+        if note.exists:
+            return note.earlier
         if asked is True:
             asked = self.module.get_last_checkpoint(self.trainer.args.output_dir) or True
         origin = asked if asked is True else str(asked) if asked else None
-        with interruptions.suppress(OSError):
-            note.parent.mkdir(parents=True, exist_ok=True)
-            note.write_text(json.dumps(origin))
+        note.keep(origin)
         return origin
 
     def prepare(self, patches: contextlib.ExitStack) -> Any:
