@@ -1,8 +1,9 @@
 import os
+import sys
 
 import pytest
 
-from tests.harness import OLDEST, ON_GPU, Jobs, visible_cards
+from tests.harness import OLDEST, ON_GPU, PYTHON, Jobs, visible_cards
 
 _ROOMY = {}
 
@@ -25,6 +26,8 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     """Every Trainer job can run on the oldest release too; those marked `oldest` do so in the usual run."""
     if getattr(metafunc.module, "ON_EACH_RELEASE", False) and "jobs" in metafunc.fixturenames:
+        if PYTHON != sys.executable:  # the old stack has a release of its own
+            return
         marks = () if metafunc.definition.get_closest_marker("oldest") else pytest.mark.variation
         metafunc.parametrize("jobs", ["current", pytest.param("oldest", marks=marks)], indirect=True)
 

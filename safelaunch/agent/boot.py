@@ -24,7 +24,7 @@ ADAPTERS: tuple[tuple[str, str, str, Capability], ...] = (
     ("torch", "adapters.pytorch", "torch", "following"),
     ("transformers.trainer", "adapters.trainer", "transformers", "following"),
     ("transformers.modeling_utils", "adapters.pretrained", "pretrained", "load_in_turn"),
-    ("accelerate.utils.deepspeed", "adapters.accelerate_config", "accelerate", "offload_weights"),
+    ("accelerate.utils.deepspeed", "adapters.accelerate_config", "accelerate", "offload_at_load"),
     ("deepspeed", "adapters.deepspeed", "deepspeed", "following"),
     ("lightning.pytorch.trainer.trainer", "adapters.lightning", "lightning.pytorch", "following"),
     ("pytorch_lightning.trainer.trainer", "adapters.lightning", "pytorch_lightning", "following"),

@@ -156,7 +156,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
     ),
     "pretrained": (Names(("load_in_turn",), "transformers.modeling_utils:PreTrainedModel", "from_pretrained"),),
     "accelerate": (
-        Names(("offload_weights",), "accelerate.utils.deepspeed:HfDeepSpeedConfig", "set_stage_and_offload"),
+        Names(("offload_at_load",), "accelerate.utils.deepspeed:HfDeepSpeedConfig", "set_stage_and_offload"),
     ),
     **_lightning("lightning.pytorch"),
     **_lightning("pytorch_lightning"),

@@ -65,7 +65,7 @@ class Loop:
     def _offer_all(self) -> None:
         strategy, policy = self.strategy, self.worker.policy
         for name in dict.fromkeys((*RUNGS, *SETTINGS)):
-            if (remedy := remedies.find(name)) and not (strategy.sharded and _spills(name)):
+            if (remedy := remedies.find(name)) and not self._is_left_to_library(name):
                 self.can.offer(name, unless=remedy.obstacle(self.site) if hasattr(remedy, "obstacle") else None)
         in_step = strategy.lockstep and f"under {strategy.name} the ranks wait for each other inside the step"
         self.can.offer("redo", unless=in_step or (None if policy.redo else _SWITCHED_OFF))
@@ -73,6 +73,9 @@ class Loop:
         self.can.offer("rescue", unless=None if policy.rescue else _SWITCHED_OFF)
         self.can.offer("timed", unless=None if policy.timed_share else _SWITCHED_OFF)
         self._take_offers(unsaved=True)
+
+    def _is_left_to_library(self, key: Capability) -> bool:
+        return self.strategy.sharded and key in SETTINGS and SETTINGS[key].spills
 
     def _take_offers(self, *, unsaved: bool) -> None:
         for name, reason in self.strategy.offers(unsaved=unsaved).items():
@@ -202,9 +205,7 @@ class Loop:
         """Those that a running process can take up."""
         worker = self.worker
         keys = [key for key in self.can if key in worker.settings and key not in worker.in_force]
-        keys = [
-            key for key in keys if hasattr(remedies.find(key), "take") and not (self.strategy.sharded and _spills(key))
-        ]
+        keys = [key for key in keys if hasattr(remedies.find(key), "take") and not self._is_left_to_library(key)]
         for key in sorted(keys):
             remedies.find(key).take(self.site)
             worker.in_force[key] = worker.settings[key]
@@ -278,11 +279,6 @@ class Loop:
     def check_agreement(self, step: int) -> None:
         if self.worker.attempt > 1 and len(set(map(abs, peers.largest([step, -step], self.strategy.memory.where)))) > 1:
             raise RuntimeError("safelaunch: the ranks do not see the same checkpoints; their folder must be shared")
-
-
-def _spills(key: Capability) -> bool:
-    """A sharded model is offloaded by its own library, if at all."""
-    return key in SETTINGS and SETTINGS[key].spills
 
 
 def _store(worker: Worker, output: Path | None) -> Path:

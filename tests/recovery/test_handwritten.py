@@ -14,6 +14,7 @@ RESUME = "resume_loops=true"
 
 
 @pytest.mark.parametrize("rung", ["micro_batch", "checkpointing", "offload"])
+@pytest.mark.old_stack
 def test_each_rung_behind_the_forward(jobs, rung):
     run, roomy = jobs.pair(
         "loop_job", f"ladder=[allocator,{rung}]", accumulation=2, scaler=True, unlabelled=[13], **LONG
@@ -38,6 +39,7 @@ def test_a_failure_in_the_scripts_own_backward(jobs):
 
 
 @pytest.mark.two_ranks
+@pytest.mark.old_stack
 def test_ddp_redoes_forward_and_backward_on_one_rank(jobs):
     faults = [{"at": "backward", "step": 0, "rank": 0, "do": "hog", "skip": 1}]
     run, roomy = jobs.pair("loop_job", on="ddp", accumulation=2, faults=faults, **{**TWO, "steps": 3})
@@ -81,6 +83,7 @@ def test_a_failure_before_the_first_step_of_fsdp_invents_no_adam_step(jobs):
 @pytest.mark.two_ranks
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.variation
+@pytest.mark.old_stack
 def test_a_deepspeed_engine_is_split_and_resumed(jobs, stage):
     options = {
         **TWO,
@@ -116,6 +119,7 @@ def test_max_length_behind_the_forward(jobs):
     assert (run.status, run.starts, run.report["exact"]) == (0, 1, False), run.said
 
 
+@pytest.mark.old_stack
 def test_a_resume_in_a_later_epoch_with_dropout_and_shuffling_leaves_the_scripts_files_alone(jobs):
     options = {
         "epochs": 3,
@@ -175,6 +179,7 @@ def test_without_the_key_a_loop_restarts_from_step_0_and_is_treated_beforehand(j
     assert "restarting from step 0" in run.said
 
 
+@pytest.mark.old_stack
 def test_the_first_optimizer_step_is_foreseen(jobs):
     run, roomy = jobs.pair("loop_job", optimizer="adam", width=512, room=170, steps=3)
     run.assert_same_as(roomy, starts=1)

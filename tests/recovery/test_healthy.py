@@ -1,3 +1,7 @@
+import pytest
+
+
+@pytest.mark.old_stack
 def test_unusual_scripts_compute_what_they_do_alone(jobs):
     guarded, bare = jobs.guarded("odd_job"), jobs.bare("odd_job")
     results = [[line for line in run.output.splitlines() if line.startswith("result")] for run in (guarded, bare)]

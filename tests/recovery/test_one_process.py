@@ -15,6 +15,7 @@ def test_the_job_fails_without_safelaunch(jobs):
     assert "can't allocate memory" in run.output or "out of memory" in run.output
 
 
+@pytest.mark.old_stack
 def test_one_long_sample_is_redone_in_place_and_later_batches_run_whole(jobs):
     run, roomy = jobs.pair("trainer_job", unlabelled=[13], **LONG)
     run.assert_same_as(roomy, starts=1)
@@ -24,6 +25,7 @@ def test_one_long_sample_is_redone_in_place_and_later_batches_run_whole(jobs):
 
 
 @pytest.mark.oldest
+@pytest.mark.old_stack
 def test_lora_with_shuffling_and_accumulation_over_two_epochs(jobs):
     shape = {"lora": True, "shuffle": True, "accumulation": 3, "samples": 24, "steps": 4}
     run, roomy = jobs.pair("trainer_job", **{**LONG, **shape})
@@ -60,6 +62,7 @@ def test_an_in_batch_loss_is_not_split_while_an_exact_rung_is_left(jobs):
 
 
 @pytest.mark.parametrize("reentrant", [None, pytest.param(True, marks=pytest.mark.variation)])
+@pytest.mark.old_stack
 def test_a_failure_in_backward_in_the_middle_of_a_window_counts_no_gradient_twice(jobs, reentrant):
     recomputing = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
     faults = [{"at": "backward", "step": 1, "do": "hog", "skip": 1}]
@@ -87,6 +90,7 @@ def test_max_length_stops_at_the_recipes_limit(jobs):
 
 
 @pytest.mark.variation
+@pytest.mark.old_stack
 def test_evaluation_is_split_and_gives_the_same_metrics(jobs):
     run, roomy = jobs.pair("trainer_job", room=150, steps=4, vocabulary=8000, evaluate={"lengths": (200, 256)})
     run.assert_same_as(roomy, starts=1)

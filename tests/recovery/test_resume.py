@@ -18,6 +18,7 @@ def schedule(run):
     return {event["step"]: (event["rate"], pytest.approx(event["epoch"])) for event in run.events("step")}
 
 
+@pytest.mark.old_stack
 def test_a_kill_resumes_from_the_users_checkpoint(jobs):
     faults = [{"at": "forward", "step": 5, "do": "kill"}]
     run, roomy = jobs.pair("trainer_job", faults=faults, arguments=SAVING, **EPOCHS)
@@ -29,6 +30,7 @@ def test_a_kill_resumes_from_the_users_checkpoint(jobs):
 
 
 @pytest.mark.oldest
+@pytest.mark.old_stack
 def test_rescues_in_the_middle_and_at_the_end_of_an_epoch(jobs):
     faults = [{"at": "forward", "step": step, "do": "hog"} for step in (3, 4)]
     run, roomy = jobs.pair("trainer_job", "redo=false", faults=faults, room=150, arguments=THREE, **EPOCHS)
@@ -68,6 +70,7 @@ def test_a_torn_checkpoint_is_passed_over(jobs):
 
 
 @pytest.mark.variation
+@pytest.mark.old_stack
 def test_a_failed_export_does_not_repeat_the_training(jobs):
     faults = [{"at": "export", "step": 0, "do": "hog"}]
     run, roomy = jobs.pair("trainer_job", faults=faults, room=150, arguments=THREE, **EPOCHS)

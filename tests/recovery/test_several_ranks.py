@@ -13,6 +13,7 @@ ON_EACH_RELEASE = True
 LONG = {"long": {"21": 1024}, "room": 170, "steps": 4, "ranks": 2}
 
 
+@pytest.mark.old_stack
 def test_ddp_redoes_on_one_rank(jobs):
     shape = {"lora": True, "shuffle": True, "accumulation": 2, "samples": 32}
     run, roomy = jobs.pair("trainer_job", launcher="torchrun", **LONG, **shape)
@@ -55,6 +56,7 @@ def test_ddp_with_a_loss_that_gathers_splits_on_all_ranks_alike(jobs):
     ],
     ids=["zero1", "zero2", "zero3"],
 )
+@pytest.mark.old_stack
 def test_zero_is_rescued_and_loses_no_step(jobs, zero):
     # With adapters, DeepSpeed drops an empty group that the scheduler of the oldest transformers still counts on.
     lora = zero["stage"] == 2 and not jobs.variables
@@ -75,12 +77,14 @@ def test_zero3_recomputes_and_chunks_in_step(jobs):
 
 
 @pytest.mark.variation
+@pytest.mark.old_stack
 def test_fsdp_is_rescued_and_loses_no_step(jobs):
     run, roomy = jobs.pair("trainer_job", launcher="torchrun", fsdp=2, optimizer="adam", **LONG)
     run.assert_same_as(roomy, starts=2)
 
 
 @pytest.mark.variation
+@pytest.mark.old_stack
 def test_the_peer_of_a_killed_rank_saves_for_both(jobs):
     faults = [{"at": "forward", "step": 2, "rank": 0, "do": "kill"}]
     run, roomy = jobs.pair("trainer_job", launcher="torchrun", ranks=2, steps=4, optimizer="adam", faults=faults)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
 
 from safelaunch.agent.runtime import anatomy
+from safelaunch.api import Stateful
 from safelaunch.core.values import immutable
 
 T = TypeVar("T")
@@ -55,6 +57,24 @@ class OptimizerPast:
         return twin
 
 
+class Snapshot:
+    """A snapshot copies the counters of a script's own objects. Larger tensors, such as an EMA's, it only watches."""
+
+    def __init__(self, objects: Iterable[Stateful]) -> None:
+        self._watched: list[tuple[torch.Tensor, int]] = []
+        self.states = [mapped(each.state_dict(), self._kept) for each in objects]
+
+    def has_changed(self) -> bool:
+        return any(tensor._version != version for tensor, version in self._watched)
+
+    def _kept(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return copy.copy(leaf) if isinstance(leaf, (list, set, deque)) else leaf
+        if leaf.numel() > 1 and not leaf.is_inference():
+            self._watched.append((leaf, leaf._version))
+        return leaf.detach().clone() if leaf.numel() == 1 else leaf
+
+
 class _Place:
     """A tensor that is neither copied nor kept alive. A write that is queued on a GPU has not happened yet."""
 
@@ -87,6 +107,6 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
         return made
     if type(value) not in (list, tuple):
         return change(value)
-    if value and isinstance(value[-1], (int, float)):  # it may hold a number for each step, too many to go through
+    if all(isinstance(each, (int, float)) for each in value[-2:]):  # a number for each step is too many to go through
         return copy.copy(value)
     return type(value)(mapped(item, change) for item in value)

@@ -32,7 +32,7 @@ class Rescuer:
 
     def __init__(self, manager: CheckpointManager) -> None:
         self.manager, self.worker, self.status = manager, manager.worker, manager.status
-        self.rank, self.world = manager.rank, manager.world
+        self.rank, self.world, self.source, self.layout = manager.rank, manager.world, manager.source, manager.layout
         self.lag = DeviceLag(manager.layout.memory.where, has_peers=self.world > 1)
         self._turn = threading.Condition()
         self._called = threading.Event()
@@ -69,7 +69,7 @@ class Rescuer:
 
     def _draft(self) -> Draft | None:
         with self.worker.guard("rescue"):
-            return self.manager.source.draft(interrupted=True)
+            return self.source.draft(interrupted=True)
         return None
 
     def updated(self, step: int) -> None:
@@ -84,7 +84,7 @@ class Rescuer:
 
     def after_failure(self, failure: Failure | None) -> None:
         """The training thread is about to raise. Returns when the ranks have saved, or cannot."""
-        kind = failure.diagnosis.kind if failure else "error"
+        status, kind = self.status, failure.diagnosis.kind if failure else "error"
         by_remedy = bool(failure and failure.treatment and failure.treatment.rungs)
         if self._failed or os.getpid() != self.worker.pid:
             return
@@ -92,13 +92,7 @@ class Rescuer:
             peers.note_abort()
         self._failed = True
         wanted = kind in (*MEMORY_KINDS, "transient") or by_remedy
-        if (
-            self.status.is_updating
-            or not wanted
-            or not self.status.step
-            or "rescue" not in self.status.can
-            or peers.was_aborted()
-        ):
+        if status.is_updating or not (wanted and status.step and "rescue" in status.can) or peers.was_aborted():
             return
         self.worker.enter("save")
         order = Order("failure", self.status.step, self.rank, self.manager.store.name)
@@ -108,18 +102,13 @@ class Rescuer:
         deadline = began + self.worker.policy.rescue_deadline
         _wait(lambda: self.status.parked, deadline)
         if self.world > 1:  # the launcher ends the others as soon as this rank is gone
-            patience = (
-                _PEER_SECONDS + 3 * (time.monotonic() - began) + self.status.longest_step * self.manager.layout.sharded
-            )
+            patience = _PEER_SECONDS + 3 * (time.monotonic() - began) + status.longest_step * self.layout.sharded
             if kind != "transient" or (self._order and self._order[1].rank != self.rank):
                 _wait(self._peers_have_parked, min(deadline, time.monotonic() + 10 * patience))
 
     def _peers_have_parked(self) -> bool:
         heartbeats = map(Heartbeat.read, self.worker.folder.heartbeat(self.worker.attempt, "any").parent.iterdir())
-        return (
-            sum(bool(heartbeat and heartbeat.parked and heartbeat.step is not None) for heartbeat in heartbeats)
-            >= self.world
-        )
+        return sum(bool(each and each.parked and each.step is not None) for each in heartbeats) >= self.world
 
     def restart(self, reason: str, step: int | None = None) -> None:
         """Have all ranks save, and the supervisor start them again. `step`: this rank cannot get past it."""
@@ -135,17 +124,15 @@ class Rescuer:
 
     def hear(self, orders: dict[str, Order]) -> None:
         self._take(orders)
-        now, manager = time.monotonic(), self.manager
+        now, manager, is_writing = time.monotonic(), self.manager, self.manager.is_writing
         signs = self.worker.moves, self._stands_at, self._order and manager.bytes_written()
         if signs != self._signs:
             self._longest_pause = max(self._longest_pause, now - self._moved_at)
             self._signs, self._moved_at = signs, now
-        if self._order and not self.status.parked and (self._order[0] == SAVE or manager.is_writing):
-            patience = _ANSWER_SECONDS + 2 * (self._longest_pause + manager.cost * manager.is_writing)
+        if self._order and not self.status.parked and (self._order[0] == SAVE or is_writing):
+            patience = _ANSWER_SECONDS + 2 * (self._longest_pause + manager.cost * is_writing)
             if now - self._moved_at > patience:
-                self._give_up(
-                    f"rank {self.rank} is stuck in the middle of {'a save' if manager.is_writing else 'a step'}"
-                )
+                self._give_up(f"rank {self.rank} is stuck in the middle of a {'save' if is_writing else 'step'}")
 
     def _take(self, orders: dict[str, Order]) -> None:
         """SAVE replaces STOP: it says that some rank will not get any further."""
@@ -186,7 +173,7 @@ class Rescuer:
             return self.status.parked or self._order != (name, order) or time.monotonic() > deadline
 
         target = order.step
-        if target is None and self.world > 1 and (name == STOP or self.manager.layout.sharded):
+        if target is None and self.world > 1 and (name == STOP or self.layout.sharded):
             promised = self._vote(is_over, deadline if name == STOP else self._heard_at + _ANSWER_SECONDS)
             if promised is None:
                 if not is_over():
@@ -246,9 +233,7 @@ class Rescuer:
 
         self.worker.enter("save")
         reason = "rescue" if name == SAVE else "stop"
-        self.manager.write(
-            reason, standing.draft or self.manager.source.draft(interrupted=True), order.rank, has_stood_still
-        )
+        self.manager.write(reason, standing.draft or self.source.draft(interrupted=True), order.rank, has_stood_still)
         return has_stood_still()
 
 

@@ -95,9 +95,7 @@ class CheckpointStore:
     def sign(self, step: int, path: Path, reason: str, notes: dict[str, Any], *, signers: int, seconds: float) -> None:
         worker, files = self.worker, receipts.listing(path)
         rank = self.rank if signers > 1 else 0
-        receipt = Receipt(
-            self.name, worker.attempt, step, str(path), reason != "user", rank, signers, files=files, notes=notes
-        )
+        receipt = Receipt(self.name, worker.attempt, step, str(path), reason != "user", rank, signers, files, notes)
         receipts.sign(worker.folder, receipt)
         self._last, self._size = path, sum(size for size, _ in files.values())
         if receipts.completes(worker.folder, receipt):

@@ -24,9 +24,7 @@ def take(site: Site) -> None:
 def groups(optimizers: list[Any]) -> list[tuple[Any, dict[str, Any]]]:
     """Those that may take the `foreach` path, each with its optimizer."""
     found = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
-    return [
-        (each, group) for each, group in found if group.get("foreach", False) is not False and not group.get("fused")
-    ]
+    return [pair for pair in found if pair[1].get("foreach", False) is not False and not pair[1].get("fused")]
 
 
 def temporaries(optimizers: list[Any], where: torch.device) -> int:

@@ -124,10 +124,7 @@ def _without_noise(model: nn.Module) -> Iterator[None]:
     """Only the layers that draw noise leave training mode: any other might mix the rows in that mode alone."""
 
     def is_noisy(module: nn.Module) -> bool:
-        names = [
-            type(module).__name__,
-            *(name for name, value in vars(module).items() if type(value) is float and value),
-        ]
+        names = [type(module).__name__, *(key for key, value in vars(module).items() if type(value) is float and value)]
         return any(word in name.lower() for name in names for word in ("drop", "noise", "stochastic", "jitter"))
 
     def train(original: Callable[..., Any], module: nn.Module, mode: bool = True) -> Any:

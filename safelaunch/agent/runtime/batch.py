@@ -69,11 +69,9 @@ class Batch:
     @property
     def is_sequence(self) -> bool:
         """Every input with a dimension for the tokens has it second, so that they can be cut together."""
-        others = (
-            t for t in _tensors(self.inputs) if not any(t is v and self._aligned(v) for v in self.inputs.values())
-        )
+        aligned = {id(value) for value in self.inputs.values() if self._aligned(value)}
         packed = any("seq_len" in str(name) or "seqlen" in str(name) for name in self.inputs)
-        return self.is_text and not packed and all(tensor.ndim < 3 for tensor in others)
+        return self.is_text and not packed and all(t.ndim < 3 or id(t) in aligned for t in _tensors(self.inputs))
 
     @functools.cached_property
     def ends(self) -> list[int]:

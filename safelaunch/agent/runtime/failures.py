@@ -106,10 +106,8 @@ def fatal(worker: Worker, error: BaseException) -> None:
         failure = Failure(diagnosis, text, remedies=worker.remedies, can=tuple(sorted(can)))
         if diagnosis.kind in ("device_oom", "host_oom"):
             with worker.guard("measuring"):
-                failure = replace(
-                    failure,
-                    footprint=loop.footprint(diagnosis.device) if loop else measure.stray_footprint(worker, in_sight),
-                )
+                held = loop.footprint(diagnosis.device) if loop else measure.stray_footprint(worker, in_sight)
+                failure = replace(failure, footprint=held)
         if loop and diagnosis.phase in ("forward", "backward") and not interruptions.find(error):
             failure = loop.in_hand(failure)
         record(worker, error, failure)

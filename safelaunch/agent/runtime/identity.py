@@ -57,11 +57,7 @@ def sources(words: tuple[str, ...]) -> tuple[str, ...]:
     installed = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]))
     roots = (os.getcwd(), os.path.dirname(os.path.abspath(sys.argv[0])))
     files = [vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is type(sys)]
-    own = [
-        file
-        for file in files
-        if isinstance(file, str) and file.startswith(roots) and not file.startswith(installed)
-        if "site-packages" not in file
-    ]
+    near = [file for file in files if isinstance(file, str) and file.startswith(roots)]
+    own = [file for file in near if not file.startswith(installed) and "site-packages" not in file]
     named = [sys.argv[0], *(word.rpartition("=")[2] for word in words)]
     return tuple(sorted({os.path.abspath(path) for path in (*own, *named) if os.path.isfile(path)}))

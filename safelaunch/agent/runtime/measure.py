@@ -101,20 +101,15 @@ class ActivationMeter:
         if len(set(self._homes.values())) < 2:
             return whole
         share = homes.count(memory) / max(1, len(homes))
-        logits = whole.logits * (
-            1 if self._homes.get(self.head) is memory else 4 / LOGIT_BYTES * (memory is self._first)
-        )
+        logits = whole.logits * (self._homes.get(self.head) is memory or 4 / LOGIT_BYTES * (memory is self._first))
         return replace(whole, activations=share * whole.activations, boundaries=share * whole.boundaries, logits=logits)
 
     def _memory(self, block: nn.Module) -> device.Host | None:
         """Of DataParallel's copies of a block, the one on the first card is weighed."""
         if block in self._homes:
             return self._homes[block]
-        return (
-            self._first
-            if self._first.name == "cuda" and torch.cuda.current_device() == self._first.where.index
-            else None
-        )
+        is_first = self._first.name == "cuda" and torch.cuda.current_device() == self._first.where.index
+        return self._first if is_first else None
 
     @contextlib.contextmanager
     def weighing(self, tokens: int, length: int) -> Iterator[None]:

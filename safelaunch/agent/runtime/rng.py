@@ -122,9 +122,8 @@ def digest(batch: Any) -> str:
     """Tells whether a loader gives the same batch as it did in an earlier process."""
     leaves = tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
     sample = [_sample(leaf) for leaf in leaves if torch.is_tensor(leaf)]
-    return hashlib.sha256(
-        repr([sample, [leaf for leaf in leaves if isinstance(leaf, (str, int))]]).encode()
-    ).hexdigest()[:16]
+    words = [leaf for leaf in leaves if isinstance(leaf, (str, int))]
+    return hashlib.sha256(repr([sample, words]).encode()).hexdigest()[:16]
 
 
 def _sample(tensor: torch.Tensor) -> list[Any]:

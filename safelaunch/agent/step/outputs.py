@@ -74,10 +74,9 @@ def join(
     for lines in {1, group} if isinstance(last, torch.Tensor) else ():
         if all(piece.shape[:1] == (lines * len(rows),) for piece, rows in zip(pieces, parts)):
             whole = torch.cat([_widened(piece, pieces).unflatten(0, (lines, -1)) for piece in pieces], 1)
-            is_in_order = order == sorted(order)
-            return (whole if is_in_order else whole[:, torch.tensor(order, device=whole.device).argsort()]).flatten(
-                0, 1
-            )
+            if order != sorted(order):
+                whole = whole[:, torch.tensor(order, device=whole.device).argsort()]
+            return whole.flatten(0, 1)
     if isinstance(last, float) or last.numel() == 1:
         return sum(piece * weight for piece, weight in zip(pieces, weights) if weight)
     return otherwise(list(pieces))

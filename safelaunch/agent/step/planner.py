@@ -169,9 +169,8 @@ class BatchPlanner:
             figures = len(parts), parts[0], round(seconds, 4), self._peak or None
             self.worker.write(Treated(status.step, batch.shape, treatment, *figures))
             if self.weighting and self.weighting.inexact and len(parts) > 1 and not self.evaluating:
-                self.worker.write(
-                    Lossy("micro_batch", f"batches are split, though {self.weighting.inexact}", status.step)
-                )
+                detail = f"batches are split, though {self.weighting.inexact}"
+                self.worker.write(Lossy("micro_batch", detail, status.step))
         if complete:
             self.prove()
 

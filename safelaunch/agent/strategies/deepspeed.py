@@ -97,9 +97,8 @@ class ZeroStrategy(Strategy):
         with contextlib.ExitStack() as stack:
             # Older releases keep only the last gradient under offload, unless they expect several.
             if getattr(optimizer, "cpu_offload", False) and not hasattr(optimizer, "_offload_accumulated_param_ids"):
-                stack.enter_context(
-                    replaced(optimizer, "gradient_accumulation_steps", max(2, optimizer.gradient_accumulation_steps))
-                )
+                several = max(2, optimizer.gradient_accumulation_steps)
+                stack.enter_context(replaced(optimizer, "gradient_accumulation_steps", several))
             if trial:
                 stack.enter_context(replaced(engine, "backward", nothing))
             if not last:

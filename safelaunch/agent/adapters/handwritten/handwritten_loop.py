@@ -17,8 +17,7 @@ from safelaunch import api
 from safelaunch.agent.adapters.handwritten.replay import Replay
 from safelaunch.agent.adapters.handwritten.sightings import Sightings
 from safelaunch.agent.checkpoint import store
-from safelaunch.agent.checkpoint.past import Past, Save
-from safelaunch.agent.checkpoint.snapshot import Snapshot
+from safelaunch.agent.checkpoint.past import Past, Save, Snapshot
 from safelaunch.agent.loop import Loop
 from safelaunch.agent.remedies import half_weights
 from safelaunch.agent.runtime import rng

@@ -155,9 +155,7 @@ class TrainerHooks:
             return original(model, trial, *args, **kwargs)
         path = Path(trainer._get_output_dir(trial), f"checkpoint-{trainer.state.global_step}").resolve()
         # Between two steps of the optimizer, a callback may ask for a checkpoint that no run can go on from.
-        is_whole = trainer.state.global_step == loop.status.step and not (
-            self._unstepped or trainer.args.save_only_model
-        )
+        is_whole = not (self._unstepped or trainer.args.save_only_model)
 
         def save() -> None:
             original(model, trial, *args, **kwargs)

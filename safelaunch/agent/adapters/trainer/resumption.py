@@ -108,9 +108,7 @@ class Resumption:
             if scaler.exists():  # older releases do not read it
                 trainer.accelerator.scaler.load_state_dict(torch.load(scaler, weights_only=False))
         elif "resume_via_host" in self.worker.settings:
-            with wrapped(
-                torch, "load", lambda load, *args, **options: load(*args, **options | {"map_location": "cpu"})
-            ):
+            with wrapped(torch, "load", lambda load, *a, **options: load(*a, **{**options, "map_location": "cpu"})):
                 original(path)
             self.worker.in_force["resume_via_host"] = True
         else:
@@ -138,11 +136,9 @@ class Resumption:
             return
         length = len(self._loader) if self.module.has_length(self._loader) else None
         is_old = "steps_skipped" in self.module.Trainer._inner_training_loop.__code__.co_varnames  # up to 4.56
-        accumulation = args.gradient_accumulation_steps
+        accumulation, most = args.gradient_accumulation_steps, args.max_steps
         if receipt is None:  # from a checkpoint that the user named
-            per_epoch = (
-                max(1, (length + (accumulation - 1) * (not is_old)) // accumulation) if length else args.max_steps
-            )
+            per_epoch = max(1, (length + (accumulation - 1) * (not is_old)) // accumulation) if length else most
             loop.advance(epoch=step // per_epoch, windows=0 if args.ignore_data_skip else step % per_epoch)
             self._mid_epoch = True
             return
@@ -152,9 +148,7 @@ class Resumption:
         if self._mid_epoch and is_old and fetches_windows(self.trainer) and length and told > 0:
             # It counts a resumed epoch's batches from nought, and so would miss its last, short window.
             self._shortened, loader = (told, length), self._loader
-            self._for_now.enter_context(
-                replaced(self.module, "len", lambda each: told if each is loader else len(each))
-            )
+            self._for_now.enter_context(replaced(self.module, "len", lambda it: told if it is loader else len(it)))
 
     def correct(self, state: Any, epoch: int) -> None:
         if self._shortened and self._in_resumed_epoch:

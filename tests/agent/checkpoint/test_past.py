@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import torch
 
-from safelaunch.agent.checkpoint.snapshot import Snapshot
+from safelaunch.agent.checkpoint.past import Snapshot
 
 
 def test_what_the_next_step_changes_is_kept_as_it_was():
