@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 
 class Stateful(Protocol):
+    """A stateful object is one whose state can be saved with a checkpoint, and loaded again."""
+
     def state_dict(self) -> Any: ...
 
     def load_state_dict(self, state: Any, /) -> Any: ...

@@ -23,6 +23,8 @@ BUSY_SHARE = 0.1  # of a GPU: more than the driver and a desktop hold
 
 @immutable
 class Check:
+    """A check is one thing that `safelaunch doctor` looked at, and what it found."""
+
     name: str
     result: str  # ok, warn or fail
     detail: str

@@ -16,6 +16,8 @@ BAD_USAGE = 2
 
 @immutable
 class Option:
+    """An option is one of safelaunch's own flags, with its line of help."""
+
     name: str
     value: str | None  # what it takes, as the help shows it; None for a switch
     help: str
@@ -24,7 +26,7 @@ class Option:
 
 @immutable
 class Form:
-    """One way to call safelaunch."""
+    """A form is one way to call safelaunch."""
 
     usage: str
     about: str

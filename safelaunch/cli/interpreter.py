@@ -53,6 +53,8 @@ print(json.dumps({"safelaunch": list(dict.fromkeys(lines))}))
 
 @immutable
 class Probe:
+    """A probe says whether the agent got into a Python, and gives the versions of that Python and its libraries."""
+
     entered: bool
     version: str
     libraries: dict[str, str]

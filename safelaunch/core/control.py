@@ -23,6 +23,8 @@ _HEARTBEAT_BYTES = 256
 
 @immutable
 class Order:
+    """An order tells an attempt's workers to save, stop, write their stacks or abort. Its name says which."""
+
     reason: str = ""  # for STOP: preempted, growth or restart; for SAVE: failure or hang
     step: int | None = None
     rank: int = 0  # writes the state that all ranks hold alike
@@ -30,7 +32,7 @@ class Order:
 
 
 class Orders:
-    """Anyone may post an order. Of several with one name, the first stands."""
+    """These are the orders of one attempt. Anyone may post one. Of several with one name, the first stands."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -58,7 +60,7 @@ class Orders:
 
 @immutable
 class Heartbeat:
-    """A worker's state now. A side thread overwrites it a few times a second."""
+    """A heartbeat is a worker's state now. A side thread overwrites it a few times a second."""
 
     beat: int  # rises while the process runs at all
     moves: int  # rises whenever the job gets on: a batch, also in evaluation, or a change of phase

@@ -12,7 +12,7 @@ PLAN_VARIABLE = "PYTHON_SAFELAUNCH_PLAN"
 
 @immutable
 class RunFolder:
-    """The state of one run. Its name is unique, and also names the folder of its checkpoints."""
+    """A run folder holds the state of one run. Its name is unique, and also names the folder of its checkpoints."""
 
     root: Path
 

@@ -16,6 +16,8 @@ _RESERVE = 0.1  # of the room that the run began with
 
 @immutable
 class Outlook:
+    """An outlook says how memory grows with the steps, and at which step it would be full."""
+
     shape: str = "warm_up"  # or plateau, saw_tooth, staircase, leak
     bytes_per_step: float = 0.0
     full_at_step: int | None = None  # None unless the run would get there
@@ -30,7 +32,10 @@ class _Span:
 
 
 class Trend:
-    """Memory in use between steps, in constant space. Give it live bytes, so that a cache does not count."""
+    """A trend follows the memory in use between steps, in constant space.
+
+    Give it live bytes, so that a cache does not count.
+    """
 
     def __init__(self) -> None:
         self._spans: list[_Span] = []

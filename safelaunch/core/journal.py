@@ -23,6 +23,8 @@ _TYPES = {name: cls for cls, name in _NAMES.items()}
 
 @immutable
 class Entry(Generic[R]):
+    """An entry is one record of the journal, with its time, its attempt and its writer."""
+
     record: R
     time: float  # by the writer's own clock
     attempt: int
@@ -39,7 +41,7 @@ def writer_name(host: str, pid: int, attempt: int) -> str:
 
 
 class Journal:
-    """Appends to one writer's file, from any thread. A full disk loses the record and nothing else."""
+    """A journal appends to one writer's file, from any thread. A full disk loses the record and nothing else."""
 
     def __init__(self, folder: Path, writer: str, *, attempt: int = 0) -> None:
         self.writer = writer
@@ -73,7 +75,7 @@ def parse(line: bytes, writer: str) -> Entry[Any] | None:
 
 
 class Reader:
-    """Follows the files whose names match `pattern`."""
+    """A reader follows the journal's files whose names match `pattern`."""
 
     def __init__(self, folder: Path, pattern: str = "*") -> None:
         self._folder = folder

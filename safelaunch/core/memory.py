@@ -28,7 +28,7 @@ def size_text(count: float) -> str:
 
 @immutable
 class Shape:
-    """A batch. For inputs that are not token ids, `length` is the number of values in one row."""
+    """A shape is a batch's size. For inputs that are not token ids, `length` is the number of values in one row."""
 
     rows: int
     length: int
@@ -41,7 +41,7 @@ class Shape:
 
 @immutable
 class Appetite:
-    """Bytes that one token takes between forward and backward."""
+    """An appetite is the bytes that one token takes between forward and backward."""
 
     activations: float = 0.0  # kept by all blocks
     block: float = 0.0  # kept by the largest block
@@ -62,7 +62,7 @@ class Appetite:
 
 @immutable
 class Footprint:
-    """Bytes of the memory that the model trains in, as one worker sees it outside a pass."""
+    """A footprint is the memory that the model trains in, in bytes, as one worker sees it outside a pass."""
 
     device: str = "cpu"
     limit: int | None = None
@@ -93,7 +93,7 @@ class Footprint:
 
 @immutable
 class Budget:
-    """What failures have taught about the room for one pass, in predicted bytes."""
+    """A budget is what failures have taught about the room for one pass, in predicted bytes."""
 
     aim: float  # a batch predicted to take more is treated
     failed: float  # the smallest prediction that ran out

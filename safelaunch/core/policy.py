@@ -10,7 +10,7 @@ from safelaunch.core.values import immutable
 
 @immutable
 class Flags:
-    """A script's own options, spelled as it takes them: `--batch_size` or, without dashes, `batch_size=`."""
+    """Flags are a script's own options, spelled as it takes them: `--batch_size` or, without dashes, `batch_size=`."""
 
     micro_batch: str | None = None
     accumulation: str | None = None
@@ -21,6 +21,8 @@ class Flags:
 
 @immutable
 class Policy:
+    """A policy is what a recipe allows, resolved to plain values. Its defaults are those of every recipe."""
+
     ladder: tuple[str, ...] = tuple(name for name, rung in RUNGS.items() if rung.is_default)
     remedies: tuple[str, ...] = SIDE_REMEDIES
     min_micro_batch: int = 1

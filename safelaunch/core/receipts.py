@@ -17,6 +17,8 @@ from safelaunch.core.values import immutable
 
 @immutable
 class Receipt:
+    """A receipt says that one rank's part of a checkpoint is whole."""
+
     loop: str  # the stage, a dot, and a count of the training loops that its command has begun
     attempt: int
     step: int

@@ -23,7 +23,7 @@ PHASES: tuple[Phase, ...] = get_args(Phase)
 
 @immutable
 class Diagnosis:
-    """Why an attempt or a log ended as it did.
+    """A diagnosis says why an attempt or a log ended as it did.
 
     `cause` is one of fragmentation, foreign_process, pinned_memory, loader_worker, oom_killer (a kernel, cgroup, Slurm
     or Ray kill that says so), killed (a SIGKILL that nothing explains), oversized_request (many times the card: a bug),
@@ -47,7 +47,7 @@ class Diagnosis:
 
 @immutable
 class Remedies:
-    """What is in force for one stage."""
+    """These are the remedies that are in force for one stage."""
 
     settings: dict[str, Any] = field(default_factory=dict)  # for the whole process; `rungs.RUNG_OF` has the keys
     budget: Budget | None = None  # batches that are predicted to exceed it are treated one by one
@@ -59,7 +59,7 @@ class Remedies:
 
 @immutable
 class Plan:
-    """All that the workers of one attempt are told."""
+    """A plan is all that the workers of one attempt are told."""
 
     attempt: int  # from 1, and counting on when a run is continued
     policy: Policy
@@ -71,7 +71,7 @@ class Plan:
 
 @immutable
 class Decision:
-    """The planner's answer to a failure, from the supervisor or from a worker in the middle of a step."""
+    """A decision is the planner's answer to a failure, from the supervisor or a worker in the middle of a step."""
 
     action: str  # redo, relaunch, give_up (nothing allowed fits), or end (not ours to mend)
     summary: str  # one line: what changes or, on giving up, what would be needed
@@ -92,6 +92,8 @@ class Decision:
 
 @immutable
 class RunStarted:
+    """This record says that a supervisor has begun a run, or continues one."""
+
     command: tuple[str, ...]  # masked
     cwd: str
     recipe: str
@@ -106,11 +108,15 @@ class RunStarted:
 
 @immutable
 class AttemptStarted:
+    """This record says that an attempt has begun, and holds its plan."""
+
     plan: Plan
 
 
 @immutable
 class GpuSample:
+    """A GPU sample is the memory of one card at one moment, as NVML reports it."""
+
     uuid: str
     index: int
     used: int
@@ -119,6 +125,8 @@ class GpuSample:
 
 @immutable
 class Sample:
+    """A sample is the memory of one node's host and GPUs at one moment."""
+
     host_used: int  # against `host_limit`: the tightest cgroup, or else the machine
     host_limit: int
     job_rss: int = 0
@@ -130,6 +138,8 @@ class Sample:
 
 @immutable
 class AttemptEnded:
+    """This record says how an attempt ended, and how far it got."""
+
     status: int | None
     diagnosis: Diagnosis
     step: int | None = None  # the furthest that a worker got
@@ -137,6 +147,8 @@ class AttemptEnded:
 
 @immutable
 class RunEnded:
+    """This record gives the outcome of a run, and its exit status."""
+
     outcome: str  # finished, error, does_not_fit, hardware, stopped or interrupted
     status: int
     summary: str = ""
@@ -147,6 +159,8 @@ class RunEnded:
 
 @immutable
 class Hello:
+    """A hello is a worker's first record, and says which process, stage and rank it is."""
+
     pid: int
     host: str
     stage: str
@@ -158,7 +172,7 @@ class Hello:
 
 @immutable
 class Training:
-    """A training loop has begun. Written again whenever what it can do changes."""
+    """This record says that a training loop has begun. It is written again whenever what the loop can do changes."""
 
     framework: str
     parallelism: str  # single, ddp, fsdp, zero0, zero1, zero2 or zero3
@@ -178,7 +192,10 @@ class Training:
 
 @immutable
 class Progress:
-    """Written often at first and ever more rarely, so that a long run's journal stays small."""
+    """This record gives a loop's step, memory and pace.
+
+    It is written often at first and ever more rarely, so that a long run's journal stays small.
+    """
 
     step: int
     used: int  # of the memory that the model trains in
@@ -189,7 +206,7 @@ class Progress:
 
 @immutable
 class Failure:
-    """An exception that the agent saw. Only `Exited` tells whether the process died of it."""
+    """A failure is an exception that the agent saw. Only `Exited` tells whether the process died of it."""
 
     diagnosis: Diagnosis
     traceback: str = ""
@@ -203,7 +220,10 @@ class Failure:
 
 @immutable
 class Measured:
-    """Written ahead of each batch that is the largest so far, since a SIGKILL leaves no Failure."""
+    """This record holds a worker's footprint, since a SIGKILL leaves no Failure.
+
+    It is written ahead of each batch that is the largest so far.
+    """
 
     footprint: Footprint
     shape: Shape | None = None
@@ -212,7 +232,10 @@ class Measured:
 
 @immutable
 class Treated:
-    """A treatment took effect. Written the first time for each set of rungs, and after each redo."""
+    """This record says that a treatment took effect.
+
+    It is written the first time for each set of rungs, and after each redo.
+    """
 
     step: int
     shape: Shape
@@ -225,7 +248,7 @@ class Treated:
 
 @immutable
 class Lossy:
-    """The training changed. One such record makes the run inexact."""
+    """This record says that the training changed. One such record makes the run inexact."""
 
     rung: str
     detail: str
@@ -236,6 +259,8 @@ class Lossy:
 
 @immutable
 class Saved:
+    """This record says that a checkpoint was written, and why."""
+
     step: int
     path: str
     reason: str  # user, timed, rescue, stop or final
@@ -245,6 +270,8 @@ class Saved:
 
 @immutable
 class Forecast:
+    """A forecast says what is growing, and at which step it would fill the memory."""
+
     step: int
     shape: str  # staircase or leak
     what: str  # optimizer state, live tensors, host memory or loader workers
@@ -256,7 +283,7 @@ class Forecast:
 
 @immutable
 class Notice:
-    """A line for the user. The supervisor prints each distinct one once."""
+    """A notice is a line for the user. The supervisor prints each distinct one once."""
 
     text: str
     topic: str = "note"  # or mistake (in the job's own settings), or fault (in our hooks)
@@ -264,14 +291,17 @@ class Notice:
 
 @immutable
 class Trained:
-    """The loop ran to its end."""
+    """This record says that the loop ran to its end."""
 
     step: int
 
 
 @immutable
 class Exited:
-    """The process is ending by its own hand. A worker that vanishes without this record was killed or crashed."""
+    """This record says that the process is ending by its own hand.
+
+    A worker that vanishes without it was killed or crashed.
+    """
 
     status: int | None = None  # None where it is not known; negative for a signal
     uncaught: bool = False  # of its last Failure, whose traceback has been printed
@@ -280,7 +310,7 @@ class Exited:
 
 @immutable
 class Reaped:
-    """A launcher collected a child's exit status, which is negative for a signal."""
+    """This record holds a child's exit status, as a launcher collected it. It is negative for a signal."""
 
     pid: int
     host: str
@@ -289,12 +319,16 @@ class Reaped:
 
 @immutable
 class BuildLock:
+    """This record says that a worker has taken or released the lock file of an extension's build."""
+
     path: str
     held: bool
 
 
 @immutable
 class Stack:
+    """This record holds the stacks of a worker's threads, written when an order asks for them."""
+
     text: str
 
 

@@ -24,6 +24,8 @@ from safelaunch.core.records import (
 
 @dataclass
 class Worker:
+    """A worker is one process of the job, as its records and the supervisor's looks at it show it."""
+
     hello: Hello
     began: float
     last_heard: float
@@ -105,6 +107,8 @@ class Worker:
 
 
 class Roster:
+    """A roster is the workers of one attempt, built up from the journal's entries."""
+
     def __init__(self) -> None:
         self.by_writer: dict[str, Worker] = {}
         self._statuses: dict[tuple[str, int], int] = {}  # a launcher's word may arrive before the worker's own

@@ -35,6 +35,8 @@ PHASE_NAMES = {
 
 
 class Advice(NamedTuple):
+    """This is one piece of advice, with the kind, phases and causes of failure that it is for."""
+
     kind: str
     text: str
     phases: tuple[str | None, ...] = ()  # empty for any

@@ -20,7 +20,7 @@ _ECHOES = ("transient", "preempted")  # what the peers of a failed rank die of
 
 @immutable
 class Fault:
-    """One worker's bad end."""
+    """A fault is one worker's bad end."""
 
     worker: Worker
     diagnosis: Diagnosis

@@ -16,6 +16,8 @@ __all__ = ["Recipe", "RecipeError", "load"]
 
 @immutable
 class Recipe:
+    """A recipe is a named policy, with the notes for the user that came of resolving it."""
+
     name: str
     policy: Policy
     notes: tuple[str, ...] = ()  # for the user

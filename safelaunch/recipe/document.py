@@ -23,6 +23,8 @@ _NULLS = ("", "~", "null", "Null", "NULL", "None")
 
 @immutable
 class Node:
+    """A node is one value of a recipe, not yet typed, with the place that it came from."""
+
     value: str | list[Node] | dict[str, Node] | None
     origin: str  # for messages: a file and line, an option or a variable
 

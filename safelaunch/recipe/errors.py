@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class RecipeError(Exception):
-    """One line that names where the fault is and what would be right."""
+    """This error refuses a recipe, in one line that names where the fault is and what would be right."""
 
 
 def nearest(name: str, known: Iterable[str], *, cutoff: float = 0.6) -> str | None:

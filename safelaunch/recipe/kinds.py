@@ -19,6 +19,8 @@ def _same(value: Any) -> Any:
 
 @immutable
 class Kind:
+    """A kind says how one sort of value is read, written back, and described to an editor."""
+
     name: str  # completes "must be ..."
     json: dict[str, Any]
     read: Callable[[Any], Any] = _same  # from the type in the schema to the Policy's

@@ -21,6 +21,8 @@ _DEFAULTS = Policy()
 
 @immutable
 class Key:
+    """A key is one entry of the schema: the Policy field that it sets, its kind of value, and its description."""
+
     target: str  # a Policy field; a memory limit goes to the one of two that suits its value
     kind: Kind
     doc: str
@@ -58,6 +60,8 @@ _schema = dataclass(eq=False, repr=False)  # generating methods that nothing cal
 
 @_schema
 class MicroBatch:
+    """This section of a recipe holds the options of the `micro_batch` rung."""
+
     min: int = _key("min_micro_batch", COUNT, "The fewest rows in one part of a split batch.")
     lossy_split: bool = _key(
         "lossy_split", SWITCH, "As a last resort, split although BatchNorm or an in-batch loss makes that lossy."
@@ -66,12 +70,16 @@ class MicroBatch:
 
 @_schema
 class MaxLength:
+    """This section of a recipe holds the options of the `max_length` rung."""
+
     min: int = _key("min_length", COUNT, "No sample is cut to fewer tokens than this.")
     max_dropped: str = _key("max_dropped", SHARE, "The share of the whole run's tokens that may be dropped.")
 
 
 @_schema
 class Ladder:
+    """This section of a recipe holds the order of the rungs, and their options."""
+
     order: list[str] = _key(
         "ladder", kinds.RUNG_NAMES, "The rungs that may answer a full training memory, in order of preference."
     )
@@ -81,6 +89,8 @@ class Ladder:
 
 @_schema
 class ScriptFlags:
+    """This section of a recipe names the script's own options."""
+
     micro_batch: str | None = _key(
         "flags.micro_batch", FLAG, "The script's option for its micro-batch: `--batch_size`, or `batch_size=`."
     )
@@ -94,6 +104,8 @@ class ScriptFlags:
 
 @_schema
 class Schema:
+    """The schema is the top level of a recipe, with every key and section that sets the policy."""
+
     ladder: Ladder = _section(Ladder)
     remedies: list[str] = _key("remedies", kinds.REMEDY_NAMES, "The remedies outside the ladder that may be used.")
     max_slowdown: str | None = _key(

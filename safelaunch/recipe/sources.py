@@ -27,6 +27,8 @@ _SECTIONS = {name.rpartition(".")[0] for name in KEYS} - {""}
 
 @immutable
 class Assignment:
+    """An assignment gives one key a value, and says which file, variable or option it came from."""
+
     key: str
     value: str | list[str] | None
     origin: str

@@ -37,6 +37,8 @@ _UNEXPLAINED = {"killed": "killed with SIGKILL", "growth": "memory kept growing"
 
 @immutable
 class Answer:
+    """An answer is the lines that a report gives to one question about a run."""
+
     question: str
     lines: list[str]
     tone: str = "plain"  # or good, warn, bad

@@ -48,6 +48,8 @@ Series = list[tuple[float, float]]
 
 @immutable
 class Chart:
+    """A chart is one figure of the page, drawn at each width, with its title and legend."""
+
     title: str
     legend: list[tuple[str, str, str]]  # a symbol, its colour's name, and what it stands for
     drawings: dict[str, str]  # SVG by WIDTHS

@@ -21,6 +21,8 @@ PARTS = (
 
 @immutable
 class Incident:
+    """An incident is one failure in detail, with what filled the memory and the failing rank's traceback."""
+
     attempt: int
     time: float
     rank: int | None

@@ -14,7 +14,7 @@ VERSION = 1
 
 @immutable
 class Recovery:
-    """One decision, with its prediction beside what happened."""
+    """A recovery is one decision, with its prediction beside what happened."""
 
     action: str
     summary: str
@@ -33,6 +33,8 @@ class Recovery:
 
 @immutable
 class Attempt:
+    """An attempt is one launch of the command, as the summary gives it."""
+
     number: int
     started: float
     seconds: float
@@ -63,7 +65,7 @@ class Attempt:
 
 @immutable
 class Loss:
-    """A way in which the training changed."""
+    """A loss is a way in which the training changed."""
 
     rung: str
     detail: str
@@ -74,6 +76,8 @@ class Loss:
 
 @immutable
 class Checkpoint:
+    """A checkpoint is one save of the run, with its reason and its cost."""
+
     attempt: int
     step: int
     path: str
@@ -85,7 +89,7 @@ class Checkpoint:
 
 @immutable
 class Advice:
-    """How to run the job next time, in words and in a form that a program can apply."""
+    """The advice says how to run the job next time, in words and in a form that a program can apply."""
 
     text: list[str] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)
@@ -97,6 +101,8 @@ class Advice:
 
 @immutable
 class Summary:
+    """A summary says how a run went, what was changed in it, and what that cost."""
+
     version: int
     run: str
     folder: str

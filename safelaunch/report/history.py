@@ -17,7 +17,7 @@ R = TypeVar("R")
 
 @immutable
 class Span:
-    """The steps that one stage trained in one launch."""
+    """A span is the steps that one stage trained in one launch."""
 
     start: int
     reached: int
@@ -36,6 +36,8 @@ def _only_evaluation(remedies: records.Remedies) -> bool:
 
 
 class Launch:
+    """A launch holds the records of one attempt, sorted by type."""
+
     def __init__(self, number: int) -> None:
         self.number = number
         self.workers: dict[str, records.Hello] = {}
@@ -122,6 +124,8 @@ class Launch:
 
 
 class History:
+    """A history holds the records of one run, sorted by launch."""
+
     def __init__(self, entries: Iterable[Entry[Any]] = ()) -> None:
         self._launches: dict[int, Launch] = {}
         self._edges: list[Entry[Any]] = []

@@ -21,6 +21,8 @@ _COMMAND_WIDTH = 70
 
 @immutable
 class Listed:
+    """This is one run as `safelaunch runs` lists it."""
+
     run: str
     folder: str
     started: float | None

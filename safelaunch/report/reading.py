@@ -31,6 +31,8 @@ def find(named: str | None, run_dir: Path | None) -> RunFolder:
 
 
 class Run:
+    """This is a run on disk, which can be summarised while it is still being written."""
+
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.history = History()

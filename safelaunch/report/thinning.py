@@ -36,7 +36,10 @@ def thinned(series: Sequence[Point], most: int) -> list[Point]:
 
 
 class Skimmer(Reader):
-    """Follows a journal, parsing only the peaks of its memory readings. Rank 0 gives the pace and is read whole."""
+    """A skimmer follows a journal, parsing only the peaks of its memory readings.
+
+    Rank 0 gives the pace and is read whole.
+    """
 
     def sift(self, text: bytes, path: Path, files: int) -> bytes:
         with path.open("rb") as file:

@@ -31,6 +31,8 @@ _BYSTANDER = Diagnosis("none", evidence=("stopped for another node's sake",))
 
 
 class Attempt:
+    """An attempt is one launch on this node, watched until there is a reason to end it."""
+
     def __init__(self, session: Session, plan: Plan, narrator: Narrator) -> None:
         self.verdict: RunEnded | None = None  # the run ends here, whatever the planner would say
         self._session = session

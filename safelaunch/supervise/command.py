@@ -43,6 +43,8 @@ _HEAD_BYTES = 64 * 1024
 
 @immutable
 class Command:
+    """A command is the job's command line, read into its launcher, its script and that script's arguments."""
+
     argv: tuple[str, ...]
     launcher: str | None = None  # torchrun, deepspeed, accelerate, composer, python, srun, mpirun, shell or None
     script: str | None = None  # a path, or the name of a module

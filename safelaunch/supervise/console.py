@@ -17,6 +17,8 @@ _UNITS = ((2 * 86400, (86400, "d"), (3600, "h")), (3600, (3600, "h"), (60, "min"
 
 
 class Console:
+    """The console writes our own lines to stderr, between those of the job."""
+
     def __init__(self) -> None:
         self.relay: Relay | None = None
         self._terminal = os.isatty(2) and os.environ.get("TERM") != "dumb"

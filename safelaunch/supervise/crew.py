@@ -21,6 +21,8 @@ _CRASH_BYTES = 16 * 1024
 
 
 class Crew:
+    """A crew keeps an attempt's roster up to date, from the workers' records, heartbeats and processes."""
+
     def __init__(self, folder: RunFolder, attempt: int, *, below: int | None = None) -> None:
         """`below` is a pid, and leaves out the workers of other hosts and those that descend from another process."""
         self._below = below

@@ -13,6 +13,8 @@ from safelaunch.supervise.session import Session
 
 
 class Follower:
+    """A follower acts for any node but node 0 between attempts: it reports to node 0, and waits for its word."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
 

@@ -28,7 +28,10 @@ class _Seen:
 
 
 class HangWatch:
-    """Workers in a training loop are timed by their moves. While none is in one, the others are."""
+    """The hang watch tells when a job has stopped getting on, and which rank holds it up.
+
+    Workers in a training loop are timed by their moves. While none is in one, the others are.
+    """
 
     def __init__(self, policy: Policy, now: float) -> None:
         self.suspicious = False  # the time is nearly up, so the next looks should take in the ranks of all nodes

@@ -32,6 +32,8 @@ _PLACE_LINE = re.compile(rb"^(machine_rank|main_process_ip|main_process_port|gpu
 
 @immutable
 class Identity:
+    """An identity is what a later command must share with a run in order to continue it."""
+
     cwd: str
     script: str
     arguments: str  # a digest, since they may hold secrets
@@ -74,7 +76,7 @@ class Identity:
 
 
 class Sources:
-    """Keeps the run's list of input files: adds those that workers name, and drops those that the job writes."""
+    """Sources are the run's input files. Those that workers name are added, and those that the job writes dropped."""
 
     def __init__(self, identity: Identity, path: Path) -> None:
         self._identity = identity

@@ -28,6 +28,8 @@ _DEATH_SECONDS = 120.0  # a process that is inside the GPU driver or a dead moun
 
 
 class Job:
+    """A job is the processes, the output and the workers of one launch, from their start until none is left."""
+
     def __init__(self, session: Session, plan: Plan, narrator: Narrator) -> None:
         self._session = session
         self._attempt = plan.attempt

@@ -35,6 +35,8 @@ _UNRECORDED = Diagnosis("host_oom", cause="killed", evidence=("the attempt has n
 
 
 class Leader:
+    """The leader acts for node 0 between attempts: it hears every node, asks the planner, and writes the next plan."""
+
     def __init__(self, session: Session, narrator: Narrator) -> None:
         self._session = session
         self._narrator = narrator

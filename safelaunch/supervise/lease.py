@@ -22,6 +22,8 @@ _CLOCK_SKEW_SECONDS = 3600.0
 
 @immutable
 class Holder:
+    """A holder is the supervisor that took a lease, as the lease's file names it."""
+
     host: str
     pid: int
     machine: str  # where that pid means something: one boot, and one pid namespace
@@ -34,6 +36,8 @@ class Holder:
 
 
 class Lease:
+    """A lease marks a run as this supervisor's, for as long as it lives and has not released it."""
+
     def __init__(self, folder: RunFolder) -> None:
         """Raises FileExistsError if another supervisor takes the run at the same moment."""
         self._path = folder.leases / str(folder.last_lease() + 1)

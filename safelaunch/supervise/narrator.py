@@ -16,6 +16,8 @@ _REDOS_TOLD = 5  # in one attempt; the report has them all
 
 
 class Narrator:
+    """The narrator tells the user, and the notify command, what the workers have written."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._said: set[object] = set()

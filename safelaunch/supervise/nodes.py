@@ -25,6 +25,8 @@ POLL_SECONDS = 0.2  # between attempts
 
 @immutable
 class Presence:
+    """A presence is what one node's supervisor tells the others, in the file that it rewrites."""
+
     nonce: str  # new for each supervisor, so that files left by an earlier launch mislead nobody
     host: str
     beat: int = 0
@@ -46,11 +48,11 @@ class Presence:
 
 
 class Lost(Exception):
-    """A node has gone, so this launch cannot go on."""
+    """This error says that a node has gone, so this launch cannot go on."""
 
 
 class Peers:
-    """For a job of one node it touches no file."""
+    """Peers are the supervisors of a job's nodes, as one of them sees them. A job of one node touches no file here."""
 
     def __init__(self, folder: Path, node: int | None, nodes: int, timeout: float) -> None:
         self.nodes = nodes

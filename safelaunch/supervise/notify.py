@@ -21,7 +21,10 @@ _BACKLOG = 100
 
 
 class Notifier:
-    """One command at a time and in order, from a thread, so that a slow one delays no relaunch."""
+    """The notifier hands events to the recipe's `notify` command.
+
+    It runs one command at a time and in order, from a thread, so that a slow one delays no relaunch.
+    """
 
     def __init__(self, policy: Policy, folder: RunFolder, say: Callable[[str], None]) -> None:
         self._policy = policy

@@ -2,7 +2,7 @@
 
 
 class Refused(Exception):
-    """One line for the user, and the exit status that goes with it."""
+    """This error refuses a command, with one line for the user and the exit status that goes with it."""
 
     def __init__(self, message: str, status: int = 2) -> None:
         super().__init__(message)

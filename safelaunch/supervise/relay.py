@@ -17,7 +17,7 @@ _SILENCE_SECONDS = 0.2
 
 
 class Channel:
-    """A pty if the destination is a terminal, else a pipe."""
+    """A channel carries the job's output to one destination: by a pty if that is a terminal, else by a pipe."""
 
     def __init__(self, destination: int) -> None:
         self._destination = destination
@@ -79,7 +79,10 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 
 class Relay:
-    """One channel for each stream, or one for both where they go to the same file, so that their order holds."""
+    """The relay passes the job's output on unchanged, and keeps its end.
+
+    It has one channel for each stream, or one for both where they go to the same file, so that their order holds.
+    """
 
     def __init__(self) -> None:
         self.stdout = Channel(1)

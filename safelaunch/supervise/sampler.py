@@ -19,6 +19,8 @@ _JUMP = 0.05  # of the limit: a change that is sampled at once
 
 
 class Sampler:
+    """The sampler writes the node's memory into the journal, and foresees the host filling up."""
+
     def __init__(self, session: Session, tree: Tree) -> None:
         self._session = session
         self._tree = tree

@@ -12,6 +12,8 @@ from safelaunch.supervise.job import Job
 
 
 class Saves:
+    """This asks the workers to save before they are ended, and waits for those that can."""
+
     def __init__(self, job: Job, policy: Policy, is_frozen: Callable[[Worker], bool]) -> None:
         self._job = job
         self._policy = policy

@@ -35,6 +35,8 @@ _RESERVE_BYTES = 64 * 1024  # a dozen plans and their journal lines
 
 @immutable
 class Session:
+    """A session is what a supervisor holds from its start to its end."""
+
     words: list[str]  # to execute
     command: Command
     policy: Policy

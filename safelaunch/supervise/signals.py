@@ -15,6 +15,8 @@ from safelaunch.supervise.refusal import Refused
 
 
 class Signals:
+    """This notes the signals that ask the supervisor to stop, and offers a pause that they cut short."""
+
     def __init__(self) -> None:
         self.stop: str | None = None  # why the run is being stopped from outside
         self.stopped_at = float("inf")  # when a signal began the grace period

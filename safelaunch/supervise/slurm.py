@@ -13,7 +13,7 @@ _ASK_SECONDS = 1800.0  # sites ask that the controller be left in peace
 
 
 class TimeLimit:
-    """Follows the job's end time, which an administrator may move."""
+    """The time limit follows the Slurm job's end time, which an administrator may move."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         end = environ.get("SLURM_JOB_END_TIME", "")  # set since Slurm 23.02

@@ -22,6 +22,8 @@ _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 
 @immutable
 class Topology:
+    """A topology says which node of how many this is, as the launcher or the scheduler has it."""
+
     node: int | None = 0  # None: a rendezvous numbers the nodes, so the supervisors number themselves
     nodes: int = 1
     world: str = ""  # what sets the number of workers, as written

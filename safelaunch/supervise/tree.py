@@ -18,7 +18,10 @@ _BOOT = "import os; exec(open(os.environ['GUARDIAN']).read())"
 
 
 class Tree:
-    """Starts the job in our own session and process group, with our stdin and inherited descriptors."""
+    """A tree is the job's processes, as the supervisor sees them through the guardian.
+
+    It starts the job in our own session and process group, with our stdin and inherited descriptors.
+    """
 
     def __init__(
         self,

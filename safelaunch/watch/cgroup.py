@@ -32,6 +32,8 @@ _FILES = {
 
 @immutable
 class Usage:
+    """A usage is the bytes of host memory in use, and the limit that they count against."""
+
     used: int
     limit: int
 
@@ -42,6 +44,8 @@ class Usage:
 
 @immutable
 class Cgroup:
+    """This is the control group of this process, in v1 or v2, with the groups above it."""
+
     version: int
     folders: tuple[Path, ...]  # our own group, then its ancestors
 

@@ -14,6 +14,8 @@ from safelaunch.watch.nvml import Gpus
 
 
 class Node:
+    """A node is this machine, whose host memory and GPUs are read into samples."""
+
     def __init__(self, environ: Mapping[str, str], root: Path = Path("/")) -> None:
         self.cgroup = Cgroup.find(root)
         self.gpus = Gpus(environ)

@@ -12,7 +12,7 @@ from safelaunch.core.records import GpuSample
 
 
 class Gpus:
-    """Those that CUDA_VISIBLE_DEVICES leaves to the job."""
+    """These are the GPUs that CUDA_VISIBLE_DEVICES leaves to the job."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.problem: str | None = None  # why NVML could not be asked

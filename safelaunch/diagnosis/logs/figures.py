@@ -26,6 +26,8 @@ _REQUESTS = (
 
 
 class Figures(NamedTuple):
+    """Figures are the sizes in an allocator's message, in bytes."""
+
     requested: int | None
     capacity: int | None
     free: int | None

@@ -50,7 +50,7 @@ _FINISH = re.compile(
 
 @dataclass
 class Finding:
-    """A failure that the log shows. It need not be the one that ended the job."""
+    """A finding is a failure that the log shows. It need not be the one that ended the job."""
 
     signature: Signature
     index: int  # of its line

@@ -35,6 +35,8 @@ _RANK = re.compile(r"\[(?:rank|default)[ :]?(\d{1,6})\]|\[\d{1,6},(\d{1,6})\]<st
 
 
 class Line(NamedTuple):
+    """This is one clean line of output, parted from what launchers and loggers put before it."""
+
     prefix: str
     body: str  # keeps its indentation
     rank: int | None

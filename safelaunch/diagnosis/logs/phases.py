@@ -14,6 +14,8 @@ from safelaunch.core.records import Phase
 
 
 class PhaseFrames(NamedTuple):
+    """These are the patterns by which a traceback's frames show one phase of training."""
+
     phase: Phase
     functions: str = ""  # whole names
     places: str = ""  # anywhere in "path:function"

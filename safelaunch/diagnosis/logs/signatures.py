@@ -14,7 +14,10 @@ from safelaunch.diagnosis.logs.phrases import died_of, ran_short, said_of, shell
 
 
 class Weight(IntEnum):
-    """How much a line explains. A failure brings lighter ones in its wake, on its own rank and on the others."""
+    """A weight says how much a line explains.
+
+    A failure brings lighter ones in its wake, on its own rank and on the others.
+    """
 
     COMPLAINT = 0  # something was logged as an error
     STATUS = 1  # a launcher says that something failed
@@ -28,6 +31,8 @@ class Weight(IntEnum):
 
 
 class Signature(NamedTuple):
+    """A signature is the wordings by which a log shows one sort of failure, and what they mean."""
+
     kind: Kind
     weight: Weight
     wordings: tuple[str, ...]

@@ -38,6 +38,8 @@ _TOP = (":<module>", ":_run_module_as_main", ":_bootstrap", ":_wrap")
 
 @dataclass
 class Traceback:
+    """This is the traceback that one rank is printing, as far as it has been read."""
+
     frames: deque[str] = field(default_factory=lambda: deque(maxlen=DEEPEST))  # "path:function", or indented source
     first: str | None = None  # the outermost frame: empty until it comes, None if the log starts below it
     chain: str | None = None  # "During" or "direct", where it continues an earlier one
