@@ -26,7 +26,7 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     """Every Trainer job can run on the oldest release too; those marked `oldest` do so in the usual run."""
     if getattr(metafunc.module, "ON_EACH_RELEASE", False) and "jobs" in metafunc.fixturenames:
-        if PYTHON != sys.executable:  # the old stack has a release of its own
+        if sys.executable != PYTHON:  # the old stack has a release of its own
             return
         marks = () if metafunc.definition.get_closest_marker("oldest") else pytest.mark.variation
         metafunc.parametrize("jobs", ["current", pytest.param("oldest", marks=marks)], indirect=True)

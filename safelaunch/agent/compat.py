@@ -44,7 +44,7 @@ def _lightning(package: str) -> dict[str, tuple[Names, ...]]:
     return {
         package: (
             Names(ALL, f"{trainer}.trainer:Trainer", "_run _results ._checkpoint_connector ._logger_connector"),
-            Names(ALL, f"{package}.core:LightningModule", "._compiler_ctx"),
+            Names((), f"{package}.core:LightningModule", "._compiler_ctx"),
             Names(ALL, f"{package}.core.optimizer:LightningOptimizer", "._optimizer"),
             Names(ALL, f"{package}.strategies:Strategy", "validation_step test_step"),
             Names(ALL, f"{package}.plugins:Precision", "convert_input"),

@@ -30,7 +30,7 @@ class LightningLoop(fitting.FittingLoop):
             loader_workers=getattr(trainer.train_dataloader, "num_workers", 0),
             mixed_precision={"16": "fp16"}.get(kind, kind) if manner == "mixed" else None,
         )
-        self.strategy.compiled |= trainer.lightning_module._compiler_ctx is not None
+        self.strategy.compiled |= getattr(trainer.lightning_module, "_compiler_ctx", None) is not None
         owners = (*trainer.callbacks, trainer.lightning_module)
         self._is_hooked = not self.strategy.sharded and any(_overrides(owner, "on_save_checkpoint") for owner in owners)
         self.status.may_run_ahead &= not self._is_hooked  # its hooks are not called for a save that may never come
