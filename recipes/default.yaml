@@ -2,6 +2,7 @@
 description: Every exact rung, then cutting the longest samples as a last resort.
 ladder:                      # an order of preference; the diagnosis picks the rungs that can help
   - allocator                # expandable_segments; on a CPU job, malloc's mmap threshold
+  - spill                    # make room for the operation that failed, and call it again
   - micro_batch: {min: 1}
   - checkpointing
   - chunked_loss             # never hold all the logits

@@ -2,6 +2,7 @@
 description: Nothing lossy. The job trains the same model or stops.
 ladder:
   - allocator
+  - spill
   - micro_batch: {lossy_split: false}
   - checkpointing
   - chunked_loss

@@ -24,6 +24,7 @@ ADAPTERS: tuple[tuple[str, str, str, Capability], ...] = (
     ("torch", "adapters.pytorch", "torch", "following"),
     ("transformers.trainer", "adapters.trainer", "transformers", "following"),
     ("transformers.modeling_utils", "adapters.pretrained", "pretrained", "load_in_turn"),
+    ("transformers.generation.utils", "adapters.generation", "generation", "generation"),
     ("accelerate.utils.deepspeed", "adapters.accelerate_config", "accelerate", "offload_at_load"),
     ("deepspeed", "adapters.deepspeed", "deepspeed", "following"),
     ("lightning.pytorch.trainer.trainer", "adapters.lightning", "lightning.pytorch", "following"),

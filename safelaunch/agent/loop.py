@@ -7,6 +7,7 @@ before the optimizer writes, `step_ended` when the step is complete, `between_st
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -22,16 +23,20 @@ from safelaunch.agent.checkpoint.past import Draft, Save
 from safelaunch.agent.checkpoint.rescuer import Rescuer
 from safelaunch.agent.monitor import MemoryMonitor
 from safelaunch.agent.remedies import Site, single_tensor
-from safelaunch.agent.runtime import device, failures, identity, measure, peers, rng
+from safelaunch.agent.runtime import anatomy, device, failures, identity, measure, peers, rng
+from safelaunch.agent.runtime.appointment import Appointment
 from safelaunch.agent.runtime.batch import Batch
 from safelaunch.agent.runtime.status import Capabilities, Status
 from safelaunch.agent.runtime.worker import Worker
+from safelaunch.agent.step.arming import Kind, arming_of
 from safelaunch.agent.step.evaluation import EvaluationPass
 from safelaunch.agent.step.executor import Executor
+from safelaunch.agent.step.other_models import other_models_of
 from safelaunch.agent.step.planner import LossOf
 from safelaunch.agent.step.training import Accumulation, TrainingPass
 from safelaunch.core.control import Order
 from safelaunch.core.memory import Footprint
+from safelaunch.core.peaks import Peaks
 from safelaunch.core.receipts import Receipt
 from safelaunch.core.records import Decision, Failure, Lossy, Trained, Training
 from safelaunch.core.rungs import ON_BATCHES, ON_CHECKPOINTS, RUNGS, SETTINGS, Capability
@@ -47,11 +52,14 @@ class Loop:
 
     def __init__(self, worker: Worker, model: nn.Module, optimizers: list[Any], output: Path | None = None) -> None:
         """`model` is the outermost wrapper, and `output` the folder that the job saves to."""
+        other_models_of(worker).leave_alone(model)
         strategy, lost = strategies.of(worker, model, optimizers)
         self.worker, self.strategy, self.can = worker, strategy, Capabilities({**lost, **worker.lacks(self.scope)})
         self.opaque = self.can.reasons.get("redo")  # why its batches cannot be taken in hand
         self.status = Status(self.can, _store(worker, output), *identity.place(), facts=dict(strategy.facts))
-        self.status.may_run_ahead = strategy.may_run_ahead
+        self.status.may_run_ahead, self.status.is_sharded = strategy.may_run_ahead, strategy.sharded
+        self.arming, self._unseen = arming_of(worker), Kind("a step", Peaks(2), trains=True)
+        self._update = Kind("the optimizer's step", Peaks(2), trains=True)
         meter = measure.ActivationMeter(strategy.model, strategy.memories)
         self.site = Site(worker, self.status, strategy, meter, meter.blocks, meter.head)
         self.training, self.evaluation = (Executor(replace(self.site, evaluating=e), self) for e in (False, True))
@@ -69,6 +77,7 @@ class Loop:
                 self.can.offer(name, unless=remedy.obstacle(self.site) if hasattr(remedy, "obstacle") else None)
         in_step = strategy.lockstep and f"under {strategy.name} the ranks wait for each other inside the step"
         self.can.offer("redo", unless=in_step or (None if policy.redo else _SWITCHED_OFF))
+        self.can.offer("spill", unless=self.worker.lacks("spill").get("spill"))
         self.can.offer("resume")
         self.can.offer("rescue", unless=None if policy.rescue else _SWITCHED_OFF)
         self.can.offer("timed", unless=None if policy.timed_share else _SWITCHED_OFF)
@@ -106,6 +115,7 @@ class Loop:
         self.checkpoints = CheckpointManager(worker, status, name, self, strategy)
         self.rescuer = Rescuer(self.checkpoints)
         worker.loop = self
+        self._watch_for_overflow(name)
         self._announce()
         with worker.guard("checking"):
             if not status.rank:
@@ -114,6 +124,19 @@ class Loop:
                 worker.point_out(mistakes.in_lora(worker.arguments, dict(strategy.model.named_parameters())))
         worker.enter("data")
         self._stepped_at = time.monotonic()
+
+    def _watch_for_overflow(self, name: str) -> None:
+        worker, status = self.worker, self.status
+        self.arming.close()
+        self.arming.memories, self.arming.thread = self.strategy.memories, threading.get_ident()
+        if "spill" in worker.settings and "spill" in self.can:
+            worker.in_force["spill"] = worker.settings["spill"]
+        if self.strategy.lockstep and status.world > 1:
+            for what, executor in (("training", self.training), ("evaluation", self.evaluation)):
+                executor.planner.appointment = Appointment(worker.orders, f"{name}-{what}", status.rank, status.world)
+        with worker.guard("other models"):
+            other_models_of(worker).follow_the_rest()
+        self.arming.between_steps()
 
     def _announce(self) -> None:
         worker, status, memory = self.worker, self.status, self.strategy.memory
@@ -132,6 +155,14 @@ class Loop:
     def evaluate(self, batch: Batch, inputs: Any, run: Callable[[Any], tuple[Any, ...]]) -> tuple[Any, ...]:
         return self.evaluation.run(EvaluationPass(self.evaluation, batch, inputs, run))
 
+    def unseen_batch(self, inputs: Any) -> None:
+        """One that cannot be taken in hand is about to be trained on. Spill needs no more than that."""
+        self.worker.enter("forward")
+        self.arming.before(self._unseen, inputs)
+
+    def before_backward(self) -> None:
+        self.arming.before_backward()
+
     def run_backward(self, run: Callable[[], None], roots: Any, *, simple: bool) -> None:
         """Every call of backward in the loop comes through here."""
         run()
@@ -143,6 +174,7 @@ class Loop:
             self.rescuer.updating()
             if "single_tensor" in self.worker.in_force:
                 self._for_this_update.enter_context(single_tensor.updating(self.strategy.optimizers))
+            self.arming.before(self._update, (), self.monitor.note_overflow_of_update)
             self.worker.enter("optimizer")
 
     def update_ended(self, step: int) -> None:
@@ -155,6 +187,9 @@ class Loop:
         self.strategy.buffers.note_step()
         self.update_ended(step)
         self.worker.enter("data")
+        if staying := self.arming.step_ended():
+            with self.worker.guard("spill"):
+                self.monitor.leave_managed_memory(staying)
         if step == 1 and self.strategy.sharded:
             self._take_offers(unsaved=False)
         if step >= self.monitor.next_look:
@@ -167,6 +202,7 @@ class Loop:
         self.checkpoints.between_steps()
 
     def end(self) -> None:
+        self.arming.close()
         with self.worker.guard("ending"):
             self.monitor.report_progress(self.rescuer.lag.sure_step(self.status.step))
             self.checkpoints.end()
@@ -175,9 +211,12 @@ class Loop:
         self.worker.write(Trained(self.status.step))
         self.leave()
         self.worker.enter("save")
+        with self.worker.guard("spill"):
+            self.arming.after_training(sum(map(anatomy.size, self.strategy.parameters)))
 
     def leave(self) -> None:
         self.rescuer.close()
+        self.arming.close()
         self.worker.loop = None
         for setting in SETTINGS.values():
             if setting.in_place:  # they belong to this model and its optimizers
@@ -194,8 +233,11 @@ class Loop:
             self.worker.remedies = decision.remedies
             self.take_settings()
             self.worker.write(decision)
-        elif error is None:
+        elif error is None and not decision.rungs:
             self.rescuer.restart("growth")
+        elif error is None:
+            self.worker.write(decision)
+            self.rescuer.restart("restart")
         elif self.worker.loop is self:
             self.worker.remedies = decision.remedies
             self.worker.write(decision)
@@ -216,6 +258,9 @@ class Loop:
 
     def hear(self, orders: dict[str, Order]) -> int:
         self.checkpoints.hear(orders)
+        for executor in (self.training, self.evaluation):
+            if executor.planner.appointment:
+                executor.planner.appointment.hear(orders)
         self.rescuer.hear(orders)
         return self.rescuer.step
 

@@ -11,7 +11,8 @@ import torch
 
 from safelaunch.agent.remedies import Site, single_tensor
 from safelaunch.agent.runtime import anatomy, device, measure, tier
-from safelaunch.agent.step.planner import situation
+from safelaunch.agent.step.arming import arming_of
+from safelaunch.agent.step.planner import foreseen, situation
 from safelaunch.core.forecast import Outlook, Trend
 from safelaunch.core.in_place import is_crowded
 from safelaunch.core.memory import Footprint
@@ -66,6 +67,7 @@ class MemoryMonitor:
             self.report_progress(sure_step, readings.values())
         if not self._overheads and done >= _WARM_STEPS:
             self._overheads = {memory: _overhead(self._footprint_on(memory)) for memory in memories}
+        arming_of(self.worker).note_rest(min(reading.free for reading in readings.values()))
         urgent = False
         if self.worker.policy.forecast:
             readings.update({} if memories[0].name == "cpu" else {"host": process.host_reading()})
@@ -104,6 +106,19 @@ class MemoryMonitor:
             self._carry_out(decision)
             if "offload" in decision.rungs:
                 self._trends = defaultdict(Trend, host=self._trends["host"])
+
+    def note_overflow_of_update(self, is_too_dear: bool) -> None:
+        if is_too_dear:
+            self.leave_managed_memory(0)
+
+    def leave_managed_memory(self, size: int) -> None:
+        """It is for what passes. `size` bytes have stayed there, or else the optimizer needs it in every step."""
+        held = self.footprint()
+        held = replace(
+            held, temporaries=single_tensor.temporaries(self.strategy.optimizers, self.strategy.memory.where)
+        )
+        failure = foreseen(self.site, "optimizer", replace(held, limit=held.limit and held.limit - size), size)
+        self._follow(situation(self.site, self.status.can).instead_of_spill(failure))
 
     def make_room_for_update(self) -> None:
         """A failure inside the optimizer cannot be redone, so its new state and its temporaries are weighed first."""

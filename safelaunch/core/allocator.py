@@ -15,9 +15,13 @@ def _allocator_options(environ: Mapping[str, str]) -> list[str]:
     return [option for option in first.split(",") if option.strip()]
 
 
+def options_in_force(environ: Mapping[str, str]) -> str:
+    return "".join(",".join(_allocator_options(environ)).split())
+
+
 def forbids_expandable(environ: Mapping[str, str]) -> bool:
     """People switch it off for a reason: it breaks CUDA IPC in some containers, and vLLM's sleep mode."""
-    return any("".join(option.split()) == "expandable_segments:False" for option in _allocator_options(environ))
+    return "expandable_segments:False" in options_in_force(environ)
 
 
 def allocator_environment(environ: Mapping[str, str], *, gpu: bool) -> dict[str, str]:

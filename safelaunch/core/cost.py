@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from safelaunch.core.memory import Budget, Shape
+from safelaunch.core.memory import Appetite, Budget, Shape
 from safelaunch.core.policy import Policy
 from safelaunch.core.rungs import RUNGS, SWITCHES, Switch, Treatment
 
@@ -104,6 +104,16 @@ def _split(shape: Shape, treatment: Treatment, budget: Budget, policy: Policy) -
     per_token = demand(shape, treatment, budget, policy) / shape.tokens
     tokens = min(shape.tokens - 1, int(budget.aim / max(per_token, 1e-9)))
     return replace(treatment, part_tokens=max(1, tokens))
+
+
+def tightest(budget: Budget | None, largest: Callable[[list[float]], list[float]], device: str) -> Budget | None:
+    """Of all ranks that have one. `largest` gives the largest of any rank for each number."""
+    own = budget or Budget(math.inf, math.inf, Appetite(), device, 0)
+    each = own.appetite
+    numbers = [-own.aim, -own.failed, own.share, each.activations, each.block, each.boundaries, each.logits]
+    aim, failed, share, activations, block, boundaries, logits = largest(numbers)
+    appetite = Appetite(activations, block, boundaries, logits, each.measured)
+    return None if aim == -math.inf else Budget(-aim, -failed, appetite, device, share)
 
 
 def describe(shape: Shape, treatment: Treatment) -> str:

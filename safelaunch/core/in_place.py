@@ -36,6 +36,31 @@ class Situation:
         summary = f"before memory runs out, {decision.summary}"
         return replace(decision, summary=summary) if decision.action == "redo" else None
 
+    def instead_of_spill(self, failure: Failure) -> Decision | None:
+        """`failure` is what would have happened without spill, which has become too dear or is no cure."""
+        failure = replace(failure, remedies=self.remedies, can=tuple(self.can - {"spill"}))
+        decision = ladder.climb(failure, self.policy, in_place=True, certain=False)
+        if decision.action != "redo" and not failure.shape and "rescue" in self.can:
+            decision = ladder.climb(failure, self.policy, in_place=False, certain=False)
+        summary = f"instead of spilling again and again, {decision.summary}"
+        return replace(decision, summary=summary) if decision.rungs else None
+
+    def with_the_others(self) -> Decision:
+        """Under lockstep, a rank that had no need of it takes the budget of another."""
+        return Decision("redo", "batches are treated as on the other ranks", self.stage, self.remedies, step=self.step)
+
+    def after_inference(self, name: str, shape: Shape, rows: int, *, is_armed: bool) -> Decision | None:
+        """Work without gradients has run out of memory with so many rows. `is_armed`: spill is, only now."""
+        if is_armed:
+            summary = f"for {name}: spilling what does not fit"
+            return Decision("redo", summary, self.stage, self.remedies, ("spill",), self.step)
+        if rows < 2 or "eval_batch" not in self.policy.remedies:
+            return None
+        half = -(-rows // 2)
+        summary = f"for {name}: {half} of its {shape.rows} rows at a time"
+        treatment = Treatment(half * shape.length)
+        return Decision("redo", summary, self.stage, self.remedies, ("eval_batch",), self.step, treatment)
+
     def before_temporaries(self, size: int, coming: int, free: float) -> Decision | None:
         """For an optimizer step on a card that takes `size` bytes while it runs, and adds `coming` bytes of state."""
         if size and free < _ROUNDING * (coming + size) + _SEGMENT_BYTES and self._may("single_tensor"):

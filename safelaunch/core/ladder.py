@@ -32,8 +32,13 @@ def climb(failure: Failure, policy: Policy, *, in_place: bool, repeats: int = 0,
         return climber.decision(
             f"memory has grown by {grown} since the first steps; a new process frees it", fresh=True
         )
+    spill = _arm_spill(failure, policy, in_place=in_place)
+    if spill and goes_first(policy):
+        return spill
     if climber.exact():
         return climber.decision()
+    if spill:
+        return spill
     if in_place and climber.restart_would_help():
         return climber.decision("the other remedies need a new process", fresh=True)
     if certain and climber.lossy():
@@ -41,6 +46,27 @@ def climb(failure: Failure, policy: Policy, *, in_place: bool, repeats: int = 0,
     if in_place:
         return climber.decision("nothing more can be done in this process", fresh=True)
     return replace(climber.decision(climber.needs()), action="give_up", rungs=())
+
+
+def goes_first(policy: Policy) -> bool:
+    """Of spill. A recipe that ranks a rung for batches higher wants spill only where that has not been enough."""
+    return "spill" in policy.ladder and set(policy.ladder[: policy.ladder.index("spill")]).isdisjoint(ON_BATCHES)
+
+
+def _arm_spill(failure: Failure, policy: Policy, *, in_place: bool) -> Decision | None:
+    """For a failure while it was not armed. Outside a batch, only a card's second tier can help."""
+    diagnosis, before, shape = failure.diagnosis, failure.remedies or Remedies(), failure.shape
+    on_card, tokens = diagnosis.kind == "device_oom", shape.tokens if shape else 1
+    may_help = on_card or diagnosis.phase != "eval" if shape else on_card and diagnosis.phase in (None, "eval", "save")
+    is_left = "spill" in set(failure.can) & set(policy.ladder) - set(before.barred)
+    if not (may_help and is_left and tokens < before.settings.get("spill", math.inf)):
+        return None
+    what = f"a batch of {shape.rows} x {shape.length} and the like" if shape else "all of the job"
+    remedies = replace(before, settings={**before.settings, "spill": tokens})
+    summary = f"for {what}: spilling what does not fit"
+    return Decision(
+        "redo" if in_place else "relaunch", summary, diagnosis.stage or "", remedies, ("spill",), diagnosis.step
+    )
 
 
 def is_allowed(setting: Setting, policy: Policy, remedies: Remedies, can: Collection[str]) -> bool:

@@ -247,6 +247,20 @@ class Treated:
 
 
 @immutable
+class Spilled:
+    """Some work did not fit, and got through by spilling. Written for the first few times, and then once a minute."""
+
+    step: int | None
+    work: str  # in words, such as "a batch" or "generation"
+    phase: Phase | None
+    device: str
+    moved_bytes: int  # of saved activations, to the tier below
+    managed_bytes: int
+    count: int  # the times that this worker has spilled in this attempt
+    seconds: float  # that they have cost in all
+
+
+@immutable
 class Lossy:
     """This record says that the training changed. One such record makes the run inexact."""
 
@@ -334,6 +348,6 @@ class Stack:
 
 RECORDS = (
     *(RunStarted, AttemptStarted, Sample, AttemptEnded, Decision, RunEnded),
-    *(Hello, Training, Progress, Failure, Measured, Treated, Lossy, Saved, Forecast, Notice, Trained),
+    *(Hello, Training, Progress, Failure, Measured, Treated, Spilled, Lossy, Saved, Forecast, Notice, Trained),
     *(Exited, Reaped, BuildLock, Stack),
 )

@@ -12,14 +12,15 @@ from safelaunch.core.values import immutable
 
 # The names that code may spell out. A rung that only its row and its own file know of need not be added.
 Capability = Literal[
-    "allocator", "micro_batch", "checkpointing", "chunked_loss", "shard", "offload", "half_weights", "max_length",
+    "allocator", "spill", "micro_batch", "checkpointing", "chunked_loss", "shard", "offload",
+    "half_weights", "max_length",
     "single_tensor", "small_buckets", "zero_stage_2", "zero_stage_3",
     "offload_idle", "offload_optimizer", "offload_weights",
     "redo", "rescue", "timed", "resume",
     "lossy_split",  # a split, where it would change the loss
     "split_reruns",  # the script calls backward itself, so each part's forward runs twice
     "following", "exit_status", "memory_limit", "trackers", "paged_state", "build_locks", "load_in_turn",
-    "offload_at_load",
+    "offload_at_load", "generation", "other_models",
 ]  # fmt: skip
 
 
@@ -85,6 +86,7 @@ _TABLE = (
         ),
         risk=0,
     ),
+    Rung("spill", "when an operation runs out of memory, move saved activations to {below} and call it again"),
     Rung(
         "micro_batch",
         "split each batch that does not fit, down to parts of {policy.min_micro_batch}",
@@ -154,6 +156,7 @@ SIDE_REMEDIES = ("eval_batch", "loader_workers", "no_pinning", "load_in_turn", "
 RUNG_OF: dict[str, str] = {
     **{setting.key: rung.name for rung in _TABLE for setting in rung.settings},
     "allocator": "allocator",  # "device" or "host"
+    "spill": "spill",  # armed for all batches of so many tokens; with 1, for everything that the job does
     "eval_on_host": "eval_batch",
     "loader_workers": "loader_workers",  # at most so many
     "no_pinning": "no_pinning",

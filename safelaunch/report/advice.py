@@ -103,6 +103,7 @@ class _Adviser:
         }
         lossy = [e.record for run in launches for e in run.all(records.Lossy) if run.stage(e) == stage]
         self.split_is_lossy = any(record.rung == "micro_batch" for record in lossy)
+        self.has_spilled = any(run.stage(e) == stage for run in launches for e in run.all(records.Spilled))
         self.result = Advice()
         self.missing: dict[str, str] = {}  # what has no flag, and its rung
 
@@ -119,6 +120,9 @@ class _Adviser:
         for key, value in self.settings.items():
             self._setting(key, value)
         result = self.result
+        if self.has_spilled and not self.treated:
+            result.text.append("Keep safelaunch in front: the job does not always fit, and spilling has been enough.")
+            result.no_flag.append("spill")
         if result.flags:
             result.text.insert(0, f"Add to the script's arguments: {shlex.join(result.flags)}")
         result.text.extend(f"Set {name}={shlex.quote(value)}" for name, value in result.environment.items())

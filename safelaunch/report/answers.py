@@ -11,7 +11,7 @@ from safelaunch.core.values import immutable
 from safelaunch.report.fields import Attempt, Recovery, Summary
 from safelaunch.report.printable import printable
 from safelaunch.supervise.console import duration
-from safelaunch.supervise.lines import KINDS
+from safelaunch.supervise.lines import KINDS, overflow, spilled
 
 MAX_LINES = 6  # of one answer; the JSON has the rest
 
@@ -160,6 +160,8 @@ def _troubles(summary: Summary) -> list[str]:
             if recovery.action == "redo":
                 what = trouble(recovery.kind, recovery.phase) if recovery.kind else "memory was about to run out"
                 lines.append(f"Attempt {attempt.number}: {what}{_at(recovery.step)}{_on(recovery.rank, attempt)}.")
+        for spill in {spill.work: spill for spill in reversed(attempt.spills)}.values():
+            lines.append(f"Attempt {attempt.number}: {overflow(spill, spill.rank if attempt.world != 1 else None)}.")
         if attempt.kind not in (None, "none"):
             asked = f", asking for {size_text(attempt.requested_bytes)}" if attempt.requested_bytes else ""
             blameless = attempt.kind == "preempted" or attempt.evidence == [UNRECORDED]
@@ -179,6 +181,9 @@ def _troubles(summary: Summary) -> list[str]:
 def _changes(summary: Summary) -> list[str]:
     starts = {attempt.number - 1: attempt.start_step for attempt in summary.attempts}
     lines = []
+    for attempt in (attempt for attempt in summary.attempts if attempt.spills):
+        first, times = attempt.spills[0], sum({spill.rank: spill.count for spill in attempt.spills}.values())
+        lines.append(f"Spilled{_at(first.step)}: {spilled(first)}" + f" ({times:,} times in all)" * (times > 1) + ".")
     for attempt, recovery in _recoveries(summary):
         if recovery.action == "redo":
             lines.append(f"In place{_at(recovery.step)}: {recovery.summary}.")
@@ -190,7 +195,7 @@ def _changes(summary: Summary) -> list[str]:
 
 def _costs(summary: Summary) -> list[str]:
     parts = []
-    if len(summary.attempts) > 1 or summary.redos:
+    if len(summary.attempts) > 1 or summary.redos or "spill" in summary.rungs:
         share = f" ({summary.seconds_lost / summary.seconds:.0%} of the run)" if summary.seconds else ""
         steps = "lost steps not counted" if summary.steps_lost is None else f"{count(summary.steps_lost, 'step')} lost"
         parts.append(f"About {duration(summary.seconds_lost)}{share}; {steps}.")

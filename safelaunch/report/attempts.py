@@ -10,7 +10,7 @@ from safelaunch.core import records
 from safelaunch.core.journal import Entry
 from safelaunch.core.rungs import RUNG_OF, RUNGS, SIDE_REMEDIES
 from safelaunch.report.cost import compared, pace
-from safelaunch.report.fields import Attempt, Recovery
+from safelaunch.report.fields import Attempt, Recovery, Spill
 from safelaunch.report.history import History, Launch, carries_out
 
 
@@ -63,6 +63,7 @@ def _attempt(history: History, earlier: list[Launch], launch: Launch, following:
         settings={key: value for name in ("", *launch.stages()) for key, value in launch.settings(name).items()},
         redos=sum(recovery.action == "redo" for recovery in recoveries),
         recoveries=recoveries,
+        spills=[Spill(**vars(entry.record), rank=launch.rank(entry.writer)) for entry in launch.all(records.Spilled)],
     )
 
 
@@ -96,7 +97,7 @@ def _applied(launch: Launch) -> list[str]:
         for rung in entry.record.treatment.rungs
     ]
     rungs += [RUNG_OF[key] for stage in {"", *launch.stages()} for key in launch.settings(stage) if key in RUNG_OF]
-    rungs += [entry.record.rung for entry in launch.all(records.Lossy)]
+    rungs += [entry.record.rung for entry in launch.all(records.Lossy)] + ["spill"] * bool(launch.all(records.Spilled))
     return in_ladder_order(rungs)
 
 

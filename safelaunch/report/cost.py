@@ -54,6 +54,7 @@ def seconds_lost(history: History, attempts: list[Attempt]) -> float:
         began = min((span.began for span in following.spans().values()), default=next_attempt.started)
         lost += max(0.0, began - next_attempt.started)
     lost += sum(attempt.redos * (attempt.step_seconds or 0) for attempt in attempts)
+    lost += sum(max((spill.seconds for spill in attempt.spills), default=0) for attempt in attempts)
     return round(lost, 3)
 
 

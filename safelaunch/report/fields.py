@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import field
 from typing import Any
 
-from safelaunch.core.records import Forecast, Notice
+from safelaunch.core.records import Forecast, Notice, Spilled
 from safelaunch.core.values import immutable
 
 VERSION = 1
@@ -29,6 +29,13 @@ class Recovery:
     predicted_slowdown: float
     slowdown: float | None
     passed: bool
+
+
+@immutable
+class Spill(Spilled):
+    """A spill is one time that some work did not fit, and got through unchanged."""
+
+    rank: int = 0
 
 
 @immutable
@@ -61,6 +68,7 @@ class Attempt:
     settings: dict[str, Any]
     redos: int
     recoveries: list[Recovery]
+    spills: list[Spill] = field(default_factory=list)
 
 
 @immutable

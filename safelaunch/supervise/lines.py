@@ -9,7 +9,7 @@ import time
 from safelaunch.core.folder import RunFolder
 from safelaunch.core.memory import size_text
 from safelaunch.core.receipts import Receipt
-from safelaunch.core.records import Decision, Diagnosis, Forecast, Remedies, RunEnded, Training
+from safelaunch.core.records import Decision, Diagnosis, Forecast, Remedies, RunEnded, Spilled, Training
 from safelaunch.core.rungs import ON_CHECKPOINTS, RUNGS
 from safelaunch.core.workers import Worker
 from safelaunch.supervise.console import duration
@@ -60,6 +60,19 @@ def redo(decision: Decision, worker: Worker) -> str:
     if worker.failure and worker.failure.record.diagnosis.step in (None, decision.step):
         return f"{failure(worker.failure.record.diagnosis)}; redoing the step in place: {text}"
     return f"at step {decision.step}: {text}"
+
+
+def spilled(record: Spilled) -> str:
+    """What was done."""
+    below = "disk" if record.device == "cpu" else "the host"
+    done = [f"{size_text(record.moved_bytes)} of saved activations went to {below}"] * bool(record.moved_bytes)
+    done += [f"{size_text(record.managed_bytes)} to managed memory"] * bool(record.managed_bytes)
+    return " and ".join(done) if record.moved_bytes else done[0].replace(" to ", " went to ")
+
+
+def overflow(record: Spilled, rank: int | None) -> str:
+    where = f" at step {record.step}" * (record.step is not None) + f" on rank {rank}" * (rank is not None)
+    return f"{record.work} did not fit in {'host' if record.device == 'cpu' else 'GPU'} memory{where}"
 
 
 def protections(training: Training) -> str:

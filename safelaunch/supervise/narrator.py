@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from safelaunch.core.records import Decision, Forecast, Lossy, Notice, Progress, Saved, Training
+from safelaunch.core.records import Decision, Forecast, Lossy, Notice, Progress, Saved, Spilled, Training
 from safelaunch.core.workers import Worker
 from safelaunch.supervise import lines
 from safelaunch.supervise.session import Session
@@ -30,7 +30,7 @@ class Narrator:
 
     def hear(self, record: Any, worker: Worker | None, attempt: int) -> None:
         notifier = self._session.notifier
-        self.eventful |= isinstance(record, (Decision, Lossy))
+        self.eventful |= isinstance(record, (Decision, Lossy, Spilled))
         if isinstance(record, Notice):
             self.once(record.text)
         elif isinstance(record, Forecast):
@@ -40,6 +40,10 @@ class Narrator:
                 notifier.send("lossy", record.detail, attempt=attempt, rung=record.rung, step=record.step)
         elif isinstance(record, Saved) and record.reason in ("rescue", "stop") and worker:
             self.once(f"saved step {record.step}", key=(attempt, record.step))
+        elif isinstance(record, Spilled) and worker:
+            text = f"{lines.overflow(record, worker.hello.rank)}; {lines.spilled(record)}, and it went on unchanged"
+            if self.once(text, key=(attempt, record.work)):
+                notifier.send("recovery", text, attempt=attempt, step=record.step, rungs=("spill",))
         elif isinstance(record, Training) and self._session.sources:
             self._session.sources.add(record.sources)
         elif isinstance(record, Decision) and record.action == "redo" and worker:

@@ -12,6 +12,7 @@ from safelaunch.agent.adapters.handwritten import finder_of
 from safelaunch.agent.runtime.patching import wrap
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.agent.step import backward
+from safelaunch.agent.step.other_models import other_models_of
 
 
 def install(worker: Worker, _: Any) -> None:
@@ -29,6 +30,8 @@ def install(worker: Worker, _: Any) -> None:
             from safelaunch.agent.remedies import offload_weights
 
             offload_weights.from_the_start(worker)
+    if (worker.policy.ladder or worker.policy.remedies) and "other_models" not in worker.lacks("torch"):
+        other_models_of(worker).install()
     _make_way_for_saves(worker)
     finder_of(worker)
 

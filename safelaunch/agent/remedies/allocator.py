@@ -44,10 +44,12 @@ def obstacle(site: Site) -> str | None:
 
 
 def take(site: Site) -> None:
-    """The setter forgets the options that it is not given, so the user's own are repeated."""
-    if site.worker.settings["allocator"] != "device":
-        return
-    setter = getattr(torch._C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings
-    os.environ.update(allocator_environment(os.environ, gpu=True))
-    if torch.cuda.is_initialized():
-        setter(os.environ["PYTORCH_CUDA_ALLOC_CONF"])
+    if site.worker.settings["allocator"] == "device":
+        os.environ.update(allocator_environment(os.environ, gpu=True))
+        if torch.cuda.is_initialized():
+            set_options(os.environ["PYTORCH_CUDA_ALLOC_CONF"])
+
+
+def set_options(options: str) -> None:
+    """Of CUDA's allocator. It forgets those that it is not given, so the user's own must be repeated."""
+    (getattr(torch._C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings)(options)

@@ -37,6 +37,12 @@ def detach(error: BaseException) -> None:
     error.__traceback__, error.__context__, error.__cause__ = None, None, origin
 
 
+def is_failed_allocation(error: BaseException) -> bool:
+    """Of torch's or Python's own. It is told without taking memory."""
+    is_typed = isinstance(error, (MemoryError, sys.modules["torch"].OutOfMemoryError))
+    return is_typed or any(words in str(error) for words in ("DefaultCPUAllocator: ", "std::bad_alloc"))
+
+
 def diagnose(worker: Worker, error: BaseException) -> tuple[Diagnosis, str]:
     if isinstance(error, MemoryError) or any(word in str(error).lower() for word in ("out of memory", "alloc")):
         for link in interruptions.chain(error, with_context=True):  # even reading the error takes memory
@@ -103,7 +109,7 @@ def fatal(worker: Worker, error: BaseException) -> None:
             diagnosis = replace(diagnosis, kind="host_oom", cause="loader_worker", phase="data", evidence=evidence)
         can = set(loop.status.can if loop else worker.last[1] if worker.last else worker.able)
         can -= {"allocator"} if diagnosis.kind == "device_oom" and forbids_expandable(os.environ) else set()
-        failure = Failure(diagnosis, text, remedies=worker.remedies, can=tuple(sorted(can)))
+        failure = Failure(diagnosis, text, remedies=worker.remedies, can=worker.offered(can))
         if diagnosis.kind in ("device_oom", "host_oom"):
             with worker.guard("measuring"):
                 held = loop.footprint(diagnosis.device) if loop else measure.stray_footprint(worker, in_sight)

@@ -122,11 +122,11 @@ class ActivationMeter:
         def start(block: nn.Module, args: tuple[Any, ...]) -> None:
             if torch.is_grad_enabled() and block not in before and (memory := self._memory(block)):
                 inputs[block] = anatomy.size(args[0]) if args and isinstance(args[0], torch.Tensor) else 0
-                before[block] = memory.allocated()
+                before[block] = memory.allocated() + tier.spilled[memory.where]
 
         def end(block: nn.Module, *_: Any) -> None:
             if block in before and block not in kept and (memory := self._memory(block)):
-                kept[block] = memory.allocated() - before[block]
+                kept[block] = memory.allocated() + tier.spilled[memory.where] - before[block]
 
         handles = [block.register_forward_pre_hook(start) for block in self.blocks]
         handles += [block.register_forward_hook(end, prepend=True) for block in self.blocks]

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import pickle
 import random
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -32,12 +33,23 @@ class Draws:
         for card, state in self._on_cards.items():
             torch.cuda.set_rng_state(state, card)
 
+    def have_moved(self) -> bool:
+        now = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._on_cards)]
+        return not all(map(torch.equal, now, [self._on_host, *self._on_cards.values()]))
+
     @contextlib.contextmanager
     def repeated(self) -> Iterator[None]:
         """Afterwards the generators go on from where they were."""
         with torch.random.fork_rng(devices=list(self._on_cards)):
             self.rewind()
             yield
+
+
+def rewinder(where: torch.device) -> Callable[[], Any]:
+    """Of this device's generator alone."""
+    index = torch.cuda.current_device() if where.type == "cuda" and where.index is None else where.index
+    generator = torch.cuda.default_generators[index] if where.type == "cuda" else torch.default_generator
+    return functools.partial(generator.set_state, generator.get_state())
 
 
 def note_origins() -> None:

@@ -39,6 +39,7 @@ class Status:
     longest_step: float = 0.0
     treated: int = 0  # batches
     facts: dict[str, Any] = field(default_factory=dict)
+    is_sharded: bool = False
     may_run_ahead: bool = True  # of the device, since a draft of a checkpoint is cheap and complete
     is_updating: bool = False  # the host is between two steps; it stays so if the optimizer fails
     parked: bool = False  # it has answered an order to save, with or without a checkpoint

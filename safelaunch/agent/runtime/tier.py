@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import weakref
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from safelaunch.watch import disk, process
 
 SMALL_BYTES = 4096  # a mapping takes a page at least
 
+spilled: Counter[torch.device] = Counter()  # the bytes that spill has freed on each device, since the process began
 _evicted: weakref.WeakSet[Any] = weakref.WeakSet()
 
 

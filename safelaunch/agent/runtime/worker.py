@@ -32,6 +32,8 @@ class ActiveLoop(Protocol):
     def hear(self, orders: dict[str, Order]) -> int:
         """On the heartbeat's thread. Returns the step to report."""
 
+    def before_backward(self) -> None: ...
+
     def run_backward(self, run: Callable[[], None], roots: Any, *, simple: bool) -> None: ...
 
     def recover(self) -> None: ...
@@ -80,6 +82,7 @@ class Worker:
         self.phase: Phase | None = "load"
         self.moves = 0
         self.last_step: int | None = None  # of a hand-written loop, which has no end that would record it
+        self.is_spilling = False  # spill is armed
         self.adopted = False  # a framework's adapter has the loop in hand
         self._told: set[str] = set()
 
@@ -150,6 +153,10 @@ class Worker:
             yield
         finally:
             self.adopted = before
+
+    def offered(self, can: Iterable[str]) -> tuple[str, ...]:
+        """What is left to answer a failure with."""
+        return tuple(sorted(name for name in can if name != "spill" or not self.is_spilling))
 
     def bar(self, name: str) -> None:
         self.remedies = replace(self.remedies, barred=(*self.remedies.barred, name))

@@ -43,6 +43,8 @@ class Executor:
             del error
         seconds = time.perf_counter() - began
         planner.succeeded(work.batch, work.parts, seconds, redone=bool(repeats), complete=work.is_complete)
+        if planner.evaluating:
+            planner.arming.after_evaluation()
         return result
 
     def divide(self, whole: Part, treatment: Treatment) -> list[Part]:

@@ -11,11 +11,12 @@ import torch
 
 from safelaunch.agent.remedies import allocator
 from safelaunch.agent.remedies.stand_in import made_real
-from safelaunch.agent.runtime import gradients
+from safelaunch.agent.runtime import gradients, graph
 from safelaunch.agent.runtime.batch import Batch, as_batch, call
 from safelaunch.agent.runtime.patching import replaced, wrapped
 from safelaunch.agent.step import backward, outputs
 from safelaunch.agent.step.executor import Executor, Pass
+from safelaunch.agent.step.inference import Inference
 from safelaunch.agent.step.split import Split
 from safelaunch.core.rungs import Treatment
 
@@ -33,6 +34,16 @@ class Interceptor:
         self._last: _Forward | None = None
         self._has_loss: bool | None = None
         self._until_backward = contextlib.ExitStack()
+
+    def around(self, model: Any) -> contextlib.AbstractContextManager[None]:
+        """For a framework that calls the model itself."""
+
+        def intercept(*args: Any, **kwargs: Any) -> Any:
+            is_ours = not torch.compiler.is_compiling() and torch.is_grad_enabled() != self.planner.evaluating
+            return self.forward(args, kwargs) if is_ours and not Inference.is_running else self.root(*args, **kwargs)
+
+        self.root = vars(model).get("_compiled_call_impl") or model._call_impl
+        return replaced(model, "_compiled_call_impl", intercept)
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._last, work = None, _Forward(self, self._batch(args, kwargs))
@@ -144,13 +155,13 @@ class _Forward(Pass):
 
     def keep_outer_gradients(self, roots: list[Any]) -> bool:
         """Keeps those from the script's own loss. False where running the model again would not give it all."""
-        outer = list(outputs.graph(roots, until=self.ends))
+        outer = list(graph.behind(roots, until=self.ends))
         reached = [node for node in outer if node in self.ends]
         places = [place for node in reached for place in self.ends[node].values()]
         past_the_model = any(hasattr(node, "variable") for node in outer)
         behind_it = any(getattr(leaf, "requires_grad", False) for leaf in outputs.leaves(self.batch.inputs))
         # An output that the model itself goes on with has the gradient of that use in it too.
-        mixed = any(node in reached for node in outputs.graph([n for node in reached for n in outputs.following(node)]))
+        mixed = any(node in reached for node in graph.behind([n for node in reached for n in graph.following(node)]))
         complete = bool(places) and set(places) <= self.arrived.keys()
         self.arrived = {place: self.arrived[place] for place in places if self.arrived.get(place) is not None}
         return complete and not (past_the_model or behind_it or mixed)
@@ -197,7 +208,7 @@ class _Backward(Pass):
         if not self._start:
             nodes, self._start = [root.grad_fn for root in self._roots], gradients.versions(parameters)
             self._redoable = self._redoable and last.keep_outer_gradients(nodes)
-            outputs.empty(outputs.graph(nodes))
+            graph.empty(graph.behind(nodes))
             last.ends.clear()
         finished = gradients.changed(parameters, self._before)
         is_known = not finished or (not backward.state.reentered and self.strategy.can_tell_finished(self._before))

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from safelaunch.agent.remedies.stand_in import StandIn, as_now
-from safelaunch.core import interruptions
 
 
 def leaves(output: Any) -> list[Any]:
@@ -115,35 +114,3 @@ class Deferred(StandIn):
     def lazily(cls, function: Any, args: Any, kwargs: Any) -> Any:
         # Accelerate does this to every output under mixed precision.
         return args[0].then(function, torch.float32) if function is torch.Tensor.float else None
-
-
-def graph(roots: Sequence[Any], *, until: Collection[Any] = ()) -> Iterator[Any]:
-    """The nodes behind `roots`. Those in `until` are given too, but not what lies behind them."""
-    seen, waiting = {None}, list(roots)
-    while waiting:
-        node = waiting.pop()
-        if node not in seen:
-            seen.add(node)
-            yield node
-            waiting += [] if node in until else following(node)
-
-
-def following(node: Any) -> list[Any]:
-    return [each for each, _ in node.next_functions]
-
-
-def empty(nodes: Iterator[Any]) -> None:
-    """Frees what a graph has saved, though the script's variables keep the graph itself alive."""
-    for node in nodes:
-        for name in _saved_names(node.__class__):
-            try:
-                saved = getattr(node, name)
-                for each in saved if isinstance(saved, tuple) else (saved,):
-                    each.register_hooks(lambda _: None, lambda _: None)
-            except RuntimeError as error:  # freed already, or held by other hooks
-                interruptions.pass_on(error)
-
-
-@functools.cache
-def _saved_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]

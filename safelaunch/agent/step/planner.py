@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -12,18 +13,21 @@ import torch
 
 from safelaunch.agent.remedies import Site, allocator, weighting
 from safelaunch.agent.runtime import failures, peers
+from safelaunch.agent.runtime.appointment import Appointment
 from safelaunch.agent.runtime.batch import Batch
 from safelaunch.agent.step import backward
-from safelaunch.core import cost, interruptions
+from safelaunch.agent.step.arming import Kind, arming_of
+from safelaunch.core import cost, interruptions, ladder
 from safelaunch.core.in_place import Situation
-from safelaunch.core.ladder import climb
 from safelaunch.core.memory import Budget, Footprint, Shape
-from safelaunch.core.records import Decision, Diagnosis, Failure, Lossy, Measured, Treated
-from safelaunch.core.rungs import PLAIN, SWITCHES, Capability
+from safelaunch.core.peaks import Peaks
+from safelaunch.core.records import Decision, Diagnosis, Failure, Lossy, Measured, Phase, Remedies, Treated
+from safelaunch.core.rungs import PLAIN, SWITCHES, Capability, Treatment
 from safelaunch.diagnosis import mistakes
 from safelaunch.watch import cap
 
 _MOST_REDOS = 12
+_FIRST_BATCHES = 2  # are armed, since the optimizer's state comes between them
 LossOf = Callable[[Any], Any]
 
 
@@ -37,6 +41,13 @@ class Control(Protocol):
 
 def situation(site: Site, can: Collection[str]) -> Situation:
     return Situation(site.worker.policy, site.worker.remedies, frozenset(can), site.worker.stage, site.status.step)
+
+
+def foreseen(site: Site, phase: Phase, held: Footprint, requested: int | None = None) -> Failure:
+    """The failure that there would have been without spill."""
+    kind: Any = "host_oom" if held.device == "cpu" else "device_oom"
+    diagnosis = Diagnosis(kind, phase, requested_bytes=requested, stage=site.worker.stage, step=site.status.step)
+    return Failure(diagnosis, footprint=held)
 
 
 class BatchPlanner:
@@ -58,10 +69,17 @@ class BatchPlanner:
         self._reported: set[tuple[str, ...]] = set()
         self._undone = self._peak = 0
         self._room = math.inf  # for the batch in hand, if it is the largest so far
+        self.arming = arming_of(self.worker)
+        self._kinds: dict[object, Kind] = {}  # by treatment
+        self._too_dear: tuple[Shape, Treatment] | None = None  # a batch that has spilled
+        self.appointment: Appointment | None = None  # under lockstep, to change the remedy on all ranks at once
 
     @property
     def budget(self) -> Budget | None:
-        return self.worker.remedies.eval_budget if self.evaluating else self.worker.remedies.budget
+        return self._budget_of(self.worker.remedies)
+
+    def _budget_of(self, remedies: Remedies) -> Budget | None:
+        return remedies.eval_budget if self.evaluating else remedies.budget
 
     def able(self, batch: Batch) -> set[Capability]:
         able = {
@@ -84,33 +102,76 @@ class BatchPlanner:
     def plan(self, batch: Batch, loss_of: LossOf) -> None:
         self.shape = shape = batch.shape
         self.treatment, self._peak, self._room = PLAIN, 0, math.inf
+        held = None
         if shape.tokens > self._announced and not self.evaluating:
             self._announced, self.status.is_unsure = int(1.1 * shape.tokens), True
             with self.worker.guard("measuring"):
-                self._measure(batch)
-        budget = self.budget
-        if budget is None:
-            return
-        if self.strategy.lockstep:
-            self.shape = Shape(*map(int, self.strategy.agree([shape.rows, shape.length])))
-        if cost.demand(self.shape, PLAIN, budget, self.worker.policy) > budget.aim:
-            self.shape = replace(self.shape, longest=int(self.strategy.agree([batch.counted_shape.longest or 0])[0]))
-            self._find_weighting(batch, loss_of)
-            self._choose(batch)
+                held = self._measure(batch)
+        if self.appointment.is_due() if self.appointment else self._too_dear:
+            self._leave_spill(batch, loss_of)
+        if budget := self.budget:
+            if self.strategy.lockstep:
+                self.shape = Shape(*map(int, self.strategy.agree([shape.rows, shape.length])))
+            if cost.demand(self.shape, PLAIN, budget, self.worker.policy) > budget.aim:
+                longest = int(self.strategy.agree([batch.counted_shape.longest or 0])[0])
+                self.shape = replace(self.shape, longest=longest)
+                self._find_weighting(batch, loss_of)
+                self._choose(batch)
+        if "spill" in self.status.can:
+            self.arming.before(self.kind, batch.inputs, functools.partial(self._note_overflow, shape, self.treatment))
+        if held:
+            self.worker.write(Measured(held, shape, self.worker.offered(self.status.can)))
 
-    def _measure(self, batch: Batch) -> None:
+    @property
+    def kind(self) -> Kind:
+        """Of the batch in hand."""
+        if self.treatment not in self._kinds:
+            name, is_treated = "an evaluation batch" if self.evaluating else "a batch", self.treatment != PLAIN
+            first = Peaks(1 if self.evaluating else _FIRST_BATCHES)
+            self._kinds[self.treatment] = Kind(name, first, trains=not self.evaluating, is_treated=is_treated)
+        return self._kinds[self.treatment]
+
+    def _note_overflow(self, shape: Shape, treatment: Treatment, is_too_dear: bool) -> None:
+        if is_too_dear:
+            self._too_dear = shape, treatment
+            if self.appointment:
+                self.appointment.ask()
+
+    def _leave_spill(self, batch: Batch, loss_of: LossOf) -> None:
+        """For a faster remedy. Under lockstep all ranks are here, and take the tightest budget of any."""
+        shape, treatment = self._too_dear or (Shape(0, 0), PLAIN)
+        self.shape = shape = Shape(*map(int, self.strategy.agree([shape.rows, shape.length])))
+        self._too_dear = None
+        if not shape.tokens:  # it was asked for twice
+            return
+        self._find_weighting(batch, loss_of)
+        fitted = self.fitted if self.fitted and self.fitted.tokens < shape.tokens else None
+        failure = foreseen(self.site, "eval" if self.evaluating else "forward", self.control.footprint())
+        failure = replace(failure, shape=shape, treatment=treatment, fitted=fitted)
+        decision = situation(self.site, self.able(batch)).instead_of_spill(failure)
+        own = self._budget_of(decision.remedies) if decision else None
+        if budget := cost.tightest(own, self.strategy.agree, self.strategy.memory.name):
+            decision = decision or situation(self.site, ()).with_the_others()
+            changed: Any = {"eval_budget" if self.evaluating else "budget": budget}
+            self.control.carry_out(replace(decision, remedies=replace(decision.remedies, **changed)))
+        self.shape = batch.shape
+
+    def _measure(self, batch: Batch) -> Footprint:
         """Before a batch that is the largest so far."""
-        held = self.control.footprint()
+        held, appetite = self.control.footprint(), self.site.meter.appetite
         self._room = held.room
-        self.worker.write(Measured(held, batch.shape, tuple(sorted(self.status.can))))
         length, option = batch.length * batch.is_text, self.worker.policy.flags.length
         self.worker.point_out(mistakes.in_length(self.worker.arguments, option, length))
         is_final = self.loss_is_outside or (held.device == "cpu" and cap.current() is None)  # the kernel kills
         is_open = is_final and self.worker.policy.forecast and not (self.budget or self.strategy.lockstep)
-        if is_open and self.fitted and self._plain_demand(batch.shape) > held.room:
+        needed = self._plain_demand(batch.shape)
+        if "spill" in self.status.can and ladder.goes_first(self.worker.policy) and not self.strategy.compiled:
+            needed = (held.device == "cpu") * batch.shape.tokens * (appetite.block + appetite.logits)  # cannot be moved
+        if is_open and self.fitted and appetite.measured and needed > held.room:
             decision = situation(self.site, self.able(batch)).before_batch(held, batch.counted_shape, self.fitted)
             if decision:
                 self.control.carry_out(decision)
+        return held
 
     def _plain_demand(self, shape: Shape) -> float:
         budget = Budget(0, 0, self.site.meter.appetite, self.strategy.memory.name)
@@ -179,14 +240,14 @@ class BatchPlanner:
         self._undone = 0
         if self.treatment != PLAIN:
             self._proven.update(self.treatment.rungs)
-        elif self.fitted is None or self.shape.tokens > self.fitted.tokens:
+        elif (self.fitted is None or self.shape.tokens > self.fitted.tokens) and not self.arming.has_overflowed():
             self.fitted = self.shape
             self.status.swing = self.status.swing if self.evaluating else self._plain_demand(self.shape)
 
     def answer(self, error: Exception, batch: Batch, loss_of: LossOf, *, repeats: int, redoable: bool) -> None:
         """Sets the treatment for a redo. Raises where there is to be none."""
         worker, phase = self.worker, self.worker.phase
-        if self.status.is_updating:
+        if self.status.is_updating or failures.recorded(error):  # by a second model or a generation inside the pass
             raise error
         diagnosis, text = self._diagnose(error)
         redoable = redoable and "redo" in self.status.can and not self.strategy.lockstep and repeats < _MOST_REDOS
@@ -215,14 +276,18 @@ class BatchPlanner:
             except peers.CollectiveInPass as collective:
                 worker.remedies, redoable = now.after_collective(str(collective)).remedies, False
             worker.enter(phase)
-        held, can = self.control.footprint(diagnosis.device), tuple(sorted(self.able(batch)))
+        held, can = self.control.footprint(diagnosis.device), worker.offered(self.able(batch))
         failure = Failure(diagnosis, text, held, self.shape, self.treatment, self.fitted, worker.remedies, can)
         failures.record(worker, error, failure)
-        decision = climb(failure, worker.policy, in_place=True, repeats=repeats) if redoable else None
+        decision = ladder.climb(failure, worker.policy, in_place=True, repeats=repeats) if redoable else None
         if decision is None or decision.action != "redo":
             raise error
         self.control.carry_out(decision)
-        self.treatment = decision.treatment or PLAIN
+        if decision.rungs == ("spill",):
+            told = functools.partial(self._note_overflow, batch.shape, self.treatment)
+            self.arming.after_failure(self.kind, batch.inputs, told)
+        else:
+            self.treatment = decision.treatment or PLAIN
         if self._may_return_memory(can):
             self.treatment = self.treatment.plus("allocator")  # the failed pass has left the heap in pieces
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -51,17 +51,10 @@ class ReplicaInterceptor(Interceptor):
     def wrapper(self) -> Any:
         return self._wrapper or self.strategy.data_parallel
 
-    @contextlib.contextmanager
-    def around(self, wrapper: nn.DataParallel[Any]) -> Iterator[None]:
-        """For a framework, which may make a new wrapper for each evaluation."""
-
-        def intercept(*args: Any, **kwargs: Any) -> Any:
-            is_ours = torch.is_grad_enabled() != self.planner.evaluating and not torch.compiler.is_compiling()
-            return self.forward(args, kwargs) if is_ours else self.root(*args, **kwargs)
-
-        self._wrapper, self.root = wrapper, wrapper._call_impl
-        with replaced(wrapper, "_compiled_call_impl", intercept):
-            yield
+    def around(self, wrapper: Any) -> contextlib.AbstractContextManager[None]:
+        """A framework may make a new wrapper for each evaluation."""
+        self._wrapper = wrapper
+        return super().around(wrapper)
 
     def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         return _Scattered({**dict(enumerate(args)), **kwargs}, len(self.wrapper.device_ids))

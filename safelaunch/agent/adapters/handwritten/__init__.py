@@ -19,6 +19,7 @@ from safelaunch.agent.adapters.handwritten.sightings import Sightings
 from safelaunch.agent.runtime import anatomy
 from safelaunch.agent.runtime.patching import nothing, wrap, wrapped
 from safelaunch.agent.runtime.worker import Worker
+from safelaunch.agent.step.inference import Inference
 
 _MOST_LOOPS = 16  # in one process; more are the rounds of one training, such as a federated one
 
@@ -30,6 +31,7 @@ class LoopFinder:
         self.worker, self.seen = worker, Sightings()
         self._looking: contextlib.ExitStack | None = None
         self._depth = self._adoptions = 0
+        self._evaluation = functools.cache(lambda name: Inference(worker, f"a call of {name}"))  # before the training
         schedulers = torch.optim.lr_scheduler
         for kind in (torch.optim.Optimizer, schedulers.LRScheduler, schedulers.ReduceLROnPlateau, torch.amp.GradScaler):
             wrap(kind, "__init__", self._made)
@@ -63,11 +65,19 @@ class LoopFinder:
 
     def _fetch(self, original: Callable[..., Any], iterator: Any) -> Any:
         self._tell("batch_begins")
-        return original(iterator)
+        batch = original(iterator)
+        self._tell("batch_fetched", id(getattr(iterator, "_dataset", None)), batch)
+        return batch
 
     def _call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or self._depth or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling() or self._depth:
             return original(module, *args, **kwargs)
+        if not torch.is_grad_enabled():
+            if self.worker.loop or self.worker.adopted or Inference.is_running:
+                return original(module, *args, **kwargs)
+            return self._evaluation(type(module).__name__).run(
+                module, functools.partial(original, module), args, kwargs
+            )
         if self.worker.adopted or not self.worker.may_find_loops:
             self._stop_looking()
         else:

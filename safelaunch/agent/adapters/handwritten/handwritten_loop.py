@@ -22,6 +22,7 @@ from safelaunch.agent.loop import Loop
 from safelaunch.agent.remedies import half_weights
 from safelaunch.agent.runtime import rng
 from safelaunch.agent.runtime.worker import Worker
+from safelaunch.agent.step.inference import Inference
 from safelaunch.agent.step.interceptor import Interceptor
 from safelaunch.agent.step.replicas import ReplicaInterceptor
 from safelaunch.core.flags import read_option
@@ -146,6 +147,11 @@ class HandwrittenLoop(Loop):
         if api.passing_over and not self.replay:
             self._after_replay.close()
 
+    def batch_fetched(self, loader: int, batch: Any) -> None:
+        if not self.replay:
+            with self.worker.guard("spill"):
+                self.arming.note_fetch(loader, batch)
+
     def _intercept(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or self._inside or self._is_no_batch(kwargs):
             return self.call(*args, **kwargs)
@@ -160,6 +166,8 @@ class HandwrittenLoop(Loop):
             if self.replay:
                 return self.replay.forward(self.forwards, args, kwargs)
             self._inputs = args, kwargs
+            if self.opaque:
+                self.unseen_batch((args, kwargs))
             return self.call(*args, **kwargs) if self.opaque else self.trains.forward(args, kwargs)
         finally:
             self._inside = False
@@ -168,7 +176,7 @@ class HandwrittenLoop(Loop):
         """The model is generating, or is being traced or transformed, or another loop has it in hand."""
         traced = torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
         captured = self.strategy.memory.name == "cuda" and torch.cuda.is_current_stream_capturing()
-        elsewhere = self.worker.loop is not self or self.worker.adopted
+        elsewhere = self.worker.loop is not self or self.worker.adopted or Inference.is_running
         return traced or captured or elsewhere or kwargs.get("past_key_values") is not None
 
     def run_backward(self, run: Callable[[], None], roots: Any, *, simple: bool) -> None:

@@ -8,9 +8,12 @@ from typing import Any
 
 from torch import nn
 
+from safelaunch.agent.adapters.trainer.predictions import piling_below
 from safelaunch.agent.adapters.trainer.trainer_loop import TrainerLoop
 from safelaunch.agent.runtime.patching import replaced, wrap, wrapped
 from safelaunch.agent.runtime.worker import Worker
+from safelaunch.agent.step.arming import Kind
+from safelaunch.agent.step.interceptor import Interceptor
 
 
 def install(worker: Worker, trainer_class: Any) -> None:
@@ -24,6 +27,8 @@ def install(worker: Worker, trainer_class: Any) -> None:
             if "eval_on_host" in worker.settings:
                 stack.enter_context(replaced(trainer.args, "eval_accumulation_steps", 1))
                 worker.in_force["eval_on_host"] = True
+            if "spill" in worker.policy.ladder and "spill" not in worker.lacks("transformers"):
+                stack.enter_context(piling_below(worker))
             evaluation = _Evaluation(worker, trainer, counts_labels=counts_labels)
             stack.enter_context(wrapped(trainer, "prediction_step", evaluation.step))
             if trainer.preprocess_logits_for_metrics:
@@ -38,6 +43,7 @@ class _Evaluation:
         self.worker, self.trainer, self.counts_labels = worker, trainer, counts_labels
         self._loop: TrainerLoop | None = None
         self._tried = self._preprocessed = False
+        self._unseen = Kind("an evaluation batch")
 
     def loop(self, model: Any) -> TrainerLoop | None:
         if not self._tried:
@@ -52,10 +58,16 @@ class _Evaluation:
         self.worker.enter("eval")
         loop, trainer = self.loop(model), self.trainer
         generates = getattr(trainer.args, "predict_with_generate", False)
-        if loop is None or loop.opaque or generates or not isinstance(inputs, Mapping):
+        if loop is None:
             return original(model, inputs, *args, **kwargs)
+        if loop.opaque or not isinstance(inputs, Mapping):
+            with loop.arming.beside(self._unseen, inputs):
+                return original(model, inputs, *args, **kwargs)
         if loop.replicas and isinstance(model, nn.DataParallel):
             with loop.replicas[1].around(model):
+                return original(model, inputs, *args, **kwargs)
+        if generates:  # the generation is seen to by itself, and the forward for the loss follows it
+            with Interceptor(loop.evaluation, model).around(model):
                 return original(model, inputs, *args, **kwargs)
 
         def run(part: Any) -> Any:

@@ -106,8 +106,7 @@ class TrainerHooks:
             with loop.replicas[0].around(loop.strategy.data_parallel):
                 return run(inputs)
         if loop is None or loop.opaque or not isinstance(inputs, Mapping):
-            self.worker.enter("forward")
-            return run(inputs)
+            return loop.train_unseen(model, inputs, run) if loop else run(inputs)
         return loop.train(loop.batch(inputs), inputs, run, loop.trial()(run))
 
     def update(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

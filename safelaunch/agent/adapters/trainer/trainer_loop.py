@@ -19,6 +19,7 @@ from safelaunch.agent.runtime import rng
 from safelaunch.agent.runtime.batch import Batch
 from safelaunch.agent.runtime.patching import nothing, replaced
 from safelaunch.agent.runtime.worker import Worker
+from safelaunch.agent.step.inference import Inference
 from safelaunch.agent.step.replicas import ReplicaInterceptor
 
 # Their collators stack the chosen rows on the rejected ones.
@@ -48,6 +49,7 @@ class TrainerLoop(Loop):
             checkpointing_flag=flag,
             sharding_asked="--fsdp" if args.fsdp else None,
         )
+        self._calls = Inference(worker, "a call of the model")
         self._paired = bool(_PAIRED & {base.__name__ for base in type(trainer).__mro__})
         self.withdraw_batches(self.opaque or _why_opaque(trainer))
         if args.fp16 or self.strategy.sharded:
@@ -62,6 +64,19 @@ class TrainerLoop(Loop):
 
     def batch(self, inputs: Mapping[str, Any]) -> Batch:
         return Batch(inputs, 2 if self._paired and "input_ids" in inputs else 1)
+
+    def train_unseen(self, model: Any, inputs: Any, run: Callable[[Any], Any]) -> Any:
+        """The trainer makes its batches inside the step, so their sizes show only when it calls the model."""
+        self.unseen_batch(inputs)
+        root = vars(model).get("_compiled_call_impl") or model._call_impl
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return root(*args, **kwargs)
+            return self._calls.run(model, root, args, kwargs)
+
+        with replaced(model, "_compiled_call_impl", call):
+            return run(inputs)
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[None]:

@@ -1,0 +1,267 @@
+"""Sees each of torch's operations while spill is armed: measures the peak, and repeats one that ran out of memory."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import TensorWeakRef
+
+from safelaunch.agent.remedies import allocator
+from safelaunch.agent.remedies.spill import managed
+from safelaunch.agent.remedies.spill.saved import SavedTensors
+from safelaunch.agent.runtime import device, failures, rng
+from safelaunch.agent.runtime.patching import nothing, wrapped
+from safelaunch.agent.runtime.worker import Worker
+from safelaunch.core.records import Phase
+from safelaunch.watch import cap
+
+_READINGS = 64  # while the memory that is free at the start fills up
+_LEAST_RESERVE = 4 * 2**20  # on the host, Python and the libraries allocate beside the operations
+_MOST_RESULTS = 4096  # that are remembered before the dead ones are dropped
+
+
+@dataclass
+class Toll:
+    """A toll is what one piece of work took, and what had to be done for it."""
+
+    free_before: float = math.inf
+    least_free: float = math.inf
+    moved: int = 0
+    managed: int = 0
+    seconds: float = 0.0  # that moving took
+    managed_since: float | None = None
+    phase: Phase | None = None  # in which memory first ran short
+
+    @property
+    def has_overflowed(self) -> bool:
+        return bool(self.moved or self.managed)
+
+
+class Spill(TorchDispatchMode):
+    """Spill is armed on one thread, from where torch carries it into backward. It changes only where tensors live."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, worker: Worker) -> None:
+        super().__init__()
+        self.worker, self.toll, self.saved = worker, Toll(), SavedTensors(worker, self._unpacking)
+        self.memories: Sequence[device.Host] = ()
+        self.pools: dict[torch.device, managed.Pool] = {}
+        self.has_given_way = False  # to compiled code, since it was armed
+        self._patches = contextlib.ExitStack()
+        self._lock = threading.RLock()
+        self._results: list[TensorWeakRef] = []  # the graphs are behind them
+        self._short: set[torch.device] = set()
+        self._unread = self._largest = self._interval = 0.0
+        self._most_results = _MOST_RESULTS
+        os.register_at_fork(after_in_child=self._leave)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # it never runs inside compiled code
+
+    def arm(self, memories: Sequence[device.Host], *, eager: bool) -> None:
+        """`eager`: compiled code runs uncompiled. Otherwise spill gives way to it."""
+        self.memories, self._largest, self.has_given_way, enter = memories, 0, False, self._patches.enter_context
+        self._interval = max(2**18, self.free() / _READINGS)
+        enter(wrapped(torch.UntypedStorage, "resize_", lambda resize, *args: self._repeated(lambda: resize(*args))))
+        enter(wrapped(torch.nn.DataParallel, "parallel_apply", self._on_each_card))
+        enter(wrapped(sys.modules["torch._dynamo.eval_frame"], "_callback_from_stance", self._give_way))
+        if eager:
+            enter(torch.compiler.set_stance("force_eager"))
+        if memories[0].name == "cpu" and cap.current() and "allocator" in self.worker.policy.ladder:
+            enter(allocator.applied())  # or what is freed would leave only holes in the heap
+        _restack(lambda modes: [self, *modes])  # at the bottom, since the script's own may end before it does
+        self.worker.is_spilling = True
+
+    def disarm(self) -> None:
+        self._leave()
+        self._patches.close()
+        self._results, self._short = [], set()
+
+    def _leave(self) -> None:
+        _restack(lambda modes: [mode for mode in modes if mode is not self])
+        self.worker.is_spilling = False
+
+    def _give_way(self, original: Callable[[Any], Any], callback: Any) -> Any:
+        """Under a mode, torch would not compile."""
+        chosen = original(callback)
+        if chosen is not None:
+            self.has_given_way = True
+            self._leave()
+        return chosen
+
+    def _on_each_card(self, original: Callable[..., Any], wrapper: Any, replicas: Sequence[Any], *given: Any) -> Any:
+        def run(replica: Any, /, *args: Any, **kwargs: Any) -> Any:
+            _restack(lambda modes: [*modes, self] if self.worker.is_spilling and self not in modes else modes)
+            return replica(*args, **kwargs)
+
+        return original(wrapper, [functools.partial(run, replica) for replica in replicas], *given)
+
+    def free(self) -> float:
+        return min(memory.read().free for memory in self.memories)
+
+    def before_backward(self) -> None:
+        """Each card has a thread in backward, and none may take over what another is reading."""
+        if len(self.memories) > 1 and self.toll.least_free < self.toll.free_before / 2:
+            with self._unseen():
+                self._take_over(None)
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = functools.partial(operation, *args, **(kwargs or {}))
+        if torch._C._len_torch_dispatch_stack() or not isinstance(operation, torch._ops.OpOverload):
+            return call()  # it is being traced, or is made of other operations
+        if types and any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # a subclass such as DTensor comes back with the plain operations that it is made of
+        prepare = _preparation(operation)
+        result = call() if prepare is None else self._repeated(call, prepare(self, operation, args, kwargs or {}))
+        if not operation.is_view:
+            self._note(result)
+        return result
+
+    def _note(self, result: Any) -> None:
+        for each in result if isinstance(result, (tuple, list)) else (result,):
+            if type(each) is torch.Tensor:
+                size = each.numel() * each.element_size()
+                self._results.append(TensorWeakRef(each))
+                self._unread, self._largest = self._unread + size, max(self._largest, size)
+        if self._unread > self._interval or len(self._results) > self._most_results:
+            with self._unseen(), self.worker.guard("spill"):
+                self._look()
+
+    def _look(self) -> None:
+        """Makes room ahead, so that the copies overlap with the work. A card has to have run out first."""
+        self._unread, toll = 0, self.toll
+        if len(self._results) > self._most_results:
+            self._results = [result for result in self._results if result() is not None]
+            self._most_results = max(_MOST_RESULTS, 2 * len(self._results))
+        for memory in self.memories:
+            free = memory.read().free - self._interval
+            toll.least_free = min(toll.least_free, free)
+            if memory.name == "cpu" or memory.where in self._short:
+                missing = _LEAST_RESERVE + min(2 * self._largest, 16 * self._interval) - free
+                if missing > 0:
+                    self._move(memory, missing + 2 * self._interval)
+
+    @contextlib.contextmanager
+    def _unseen(self) -> Iterator[None]:
+        with self._lock, torch._C._DisableTorchDispatch():
+            yield
+
+    def _unpacking(self, fetch: Callable[[], Any]) -> Any:
+        began = time.perf_counter()
+        with self._unseen():
+            tensor = self._repeated(fetch)
+        self.toll.seconds += time.perf_counter() - began
+        return tensor
+
+    def _take_over(self, where: torch.device | None) -> None:
+        tensors = [tensor for result in self._results if (tensor := result()) is not None]
+        self.saved.take_over(tensor for tensor in tensors if where in (None, tensor.device))
+
+    def _move(self, memory: device.Host, wanted: float) -> int:
+        began, toll = time.perf_counter(), self.toll
+        self._take_over(memory.where)
+        freed = self.saved.move(memory, wanted)
+        if freed:
+            toll.phase = toll.phase or self.worker.phase
+            toll.moved, toll.seconds = toll.moved + freed, toll.seconds + time.perf_counter() - began
+        return freed
+
+    def _repeated(self, call: Callable[[], Any], undo: Callable[[], None] = nothing) -> Any:
+        wanted = 4 * self._interval
+        while True:
+            try:
+                return call()
+            except (RuntimeError, MemoryError) as error:
+                memory = self._exhausted(error)
+                if memory is None:
+                    raise
+                with self._unseen():
+                    undo()
+                    self._short.add(memory.where)
+                    wanted *= 2
+                    if self._move(memory, wanted):
+                        continue
+                if memory.name == "cpu" or not (managed.is_available() and self._is_passing()):
+                    raise
+            with self._lock:
+                return self._in_managed_memory(call, memory.where)
+
+    def _is_passing(self) -> bool:
+        """The first step of a sharded optimizer makes its state, which only a relaunch can put in another place."""
+        status = self.worker.loop and self.worker.loop.status
+        return not (status and status.is_sharded and self.worker.phase == "optimizer" and not status.step)
+
+    def _in_managed_memory(self, call: Callable[[], Any], card: torch.device) -> Any:
+        pool, toll = self.pools.get(card) or self.pools.setdefault(card, managed.Pool(card)), self.toll
+        toll.phase, toll.managed_since = toll.phase or self.worker.phase, toll.managed_since or time.perf_counter()
+        before = pool.size
+        with pool.in_use():
+            result = call()
+        toll.managed += max(pool.size - before, not toll.managed)
+        return result
+
+    def _exhausted(self, error: Exception) -> device.Host | None:
+        """The memory that ran out, if it is one that the model trains in."""
+        if not failures.is_failed_allocation(error):
+            return None
+        card = re.search(r"GPU (\d+)", str(error))
+        where = torch.device("cuda", int(card[1])) if card else torch.device("cpu")
+        return next((memory for memory in self.memories if memory.where == where), None)
+
+
+def _restack(change: Callable[[list[Any]], list[Any]]) -> None:
+    modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
+    for mode in change(modes[::-1]):
+        torch._C._push_on_torch_dispatch_stack(mode)
+
+
+Preparation = Callable[[Spill, Any, Any, dict[str, Any]], Callable[[], None]]
+
+
+@functools.cache
+def _preparation(operation: Any) -> Preparation | None:
+    """What gives the means to take back a call that has failed. None if there are none.
+
+    torch's own operations allocate before they write, except those that work through a list of tensors.
+    """
+    schema = operation._schema
+    written = [each for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+    is_foreign = operation.namespace != "aten"
+    if "c10d" in operation.namespace or any(is_foreign or str(each.type).startswith("List") for each in written):
+        return None
+    if torch.Tag.nondeterministic_seeded in operation.tags:
+        return _note_draws
+    return _note_statistics if any(each.name == "running_mean" for each in schema.arguments) else lambda *_: nothing
+
+
+def _note_draws(spill: Spill, operation: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], None]:
+    own = kwargs.get("generator") or next((each for each in args if isinstance(each, torch.Generator)), None)
+    if own is not None:
+        return functools.partial(own.set_state, own.get_state())
+    if spill.memories[0].name == "cuda" and torch.cuda.is_current_stream_capturing():
+        return nothing
+    # Other threads may be drawing on the other devices.
+    where = torch.device(kwargs.get("device") or getattr(args[0], "device", "cpu"))
+    return rng.rewinder(where)
+
+
+def _note_statistics(spill: Spill, operation: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[], None]:
+    """A batch norm updates them without saying so in its schema."""
+    names = (each.name for each in operation._schema.arguments)
+    live = [value for name, value in zip(names, args) if name.startswith("running_") and value is not None]
+    copies = spill._repeated(lambda: [each.clone() for each in live])
+    return functools.partial(torch._foreach_copy_, live, copies) if live else nothing

@@ -1,0 +1,140 @@
+"""The first tier: what autograd has saved for backward moves to the tier below, the oldest first.
+
+The saved tensors are looked for in the graph, and only once memory is short. Until then autograd keeps them itself, so
+a job with room keeps its checks on writes in place, its own saved-tensor hooks and its `torch.func` transforms.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from safelaunch.agent.runtime import device, graph, tier
+from safelaunch.agent.runtime.worker import Worker
+from safelaunch.core.ladder import ROOM_BELOW
+
+_LEAST_BYTES = 32 * 1024
+_VISITED = "safelaunch"
+
+
+class _Block:
+    """One storage, which any number of saved tensors may view."""
+
+    def __init__(self, storage: Any) -> None:
+        self.storage, self.where = storage, storage.device  # the first is None while it is only below
+        self.views: weakref.WeakSet[_View] = weakref.WeakSet()
+        self.below: torch.Tensor | None = None
+        self.copied: Any = None  # the event after a copy that the host did not wait for
+
+    def is_movable(self) -> bool:
+        """Moving a storage that anything else holds, such as a weight's, would free nothing and miss later writes."""
+        holders = 1 + sum(view.tensor is not None for view in self.views)
+        return self.storage is not None and torch._C._storage_Use_Count(self.storage._cdata) == holders
+
+
+class _View:
+    def __init__(self, block: _Block, tensor: torch.Tensor) -> None:
+        self.block, self.dtype = block, tensor.dtype
+        self.tensor: torch.Tensor | None = tensor
+        self.layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        block.views.add(self)
+
+
+class SavedTensors:
+    """These are the saved tensors that have been taken over from autograd."""
+
+    def __init__(self, worker: Worker, locked: Callable[[Callable[[], Any]], Any]) -> None:
+        """`locked` runs an allocation, and makes room for it if need be."""
+        self._worker, self._locked = worker, locked
+        self._blocks: weakref.WeakValueDictionary[int, _Block] = weakref.WeakValueDictionary()  # the oldest first
+
+    def take_over(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Those in the graphs behind these tensors."""
+        waiting, nodes = [tensor.grad_fn for tensor in tensors], []
+        while waiting:
+            node = waiting.pop()
+            if node is not None and _VISITED not in node.metadata:
+                node.metadata[_VISITED] = True
+                nodes.append(node)
+                waiting += graph.following(node)
+        for node in sorted(nodes, key=lambda node: node._sequence_nr()):
+            graph.hook_saved(node, self._pack, self._unpack, unless=_stays)
+
+    def _pack(self, tensor: torch.Tensor) -> Any:
+        if _stays(tensor):
+            return tensor
+        storage = tensor.untyped_storage()
+        block = self._blocks.setdefault(storage._cdata, _Block(storage))
+        return _View(block, tensor.detach())
+
+    def _unpack(self, packed: Any) -> torch.Tensor:
+        if not isinstance(packed, _View):
+            return packed
+        return self._locked(functools.partial(self._fetch, packed))
+
+    def _fetch(self, view: _View) -> torch.Tensor:
+        block = view.block
+        if view.tensor is not None:
+            return view.tensor
+        assert block.below is not None
+        storage = (
+            block.below.untyped_storage() if block.where.type == "cpu" else block.storage
+        )  # a file serves as it is
+        if storage is None:
+            torch.cuda.current_stream(block.where).wait_event(block.copied)
+            storage = block.storage = block.below.to(block.where, non_blocking=True).untyped_storage()
+            self._blocks[storage._cdata] = block
+        return torch.empty(0, dtype=view.dtype, device=block.where).set_(storage, *view.layout)
+
+    def held(self, where: torch.device) -> int:
+        return sum(block.storage.nbytes() for block in self._blocks.values() if block.where == where)
+
+    def move(self, memory: device.Host, wanted: float) -> int:
+        """Frees so many bytes, as far as there is room below. Returns how many it has freed."""
+        freed, spare = 0, tier.spare(self._worker, memory) / ROOM_BELOW
+        for key, block in list(self._blocks.items()):
+            if freed >= wanted:
+                break
+            if block.where != memory.where or not block.is_movable():
+                continue
+            size = block.storage.nbytes()
+            if block.below is None and size <= spare:
+                spare -= self._copy(block, may_pin=2 * size <= spare)
+            if block.below is not None:
+                for view in block.views:
+                    view.tensor = None
+                del self._blocks[key]
+                block.storage, freed = None, freed + size
+        tier.spilled[memory.where] += freed
+        return freed
+
+    def _copy(self, block: _Block, *, may_pin: bool) -> int:
+        """Returns the room that it took. torch rounds pinned memory up to a power of two."""
+        data = torch.empty(0, dtype=torch.uint8, device=block.where).set_(block.storage)
+        if block.where.type == "cpu":
+            block.below = tier.room_below(self._worker, len(data), block.where).copy_(data)
+            return len(data)
+        is_pinned = may_pin and "no_pinning" not in self._worker.settings
+        side, below = _side_stream(block.where), torch.empty(len(data), dtype=torch.uint8, pin_memory=is_pinned)
+        side.wait_stream(torch.cuda.current_stream(block.where))
+        with torch.cuda.stream(side):
+            block.below = below.copy_(data, non_blocking=True)
+        data.record_stream(side)  # the allocator hands it out again only once the copy is through
+        block.copied = side.record_event()
+        return len(data) * (1 + is_pinned)
+
+
+def _stays(tensor: torch.Tensor) -> bool:
+    is_weight = tensor.requires_grad and tensor.is_leaf
+    if is_weight or type(tensor) is not torch.Tensor or not tier.is_plain(tensor) or tier.holds(tensor):
+        return True
+    return tensor.is_conj() or tensor.is_neg() or tensor.untyped_storage().nbytes() < _LEAST_BYTES
+
+
+@functools.cache
+def _side_stream(card: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(card)

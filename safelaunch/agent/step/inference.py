@@ -1,0 +1,181 @@
+"""Work beside the training pass, such as a second model or generation. Without gradients, it is split by its rows."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from safelaunch.agent.runtime import anatomy, device, failures, peers
+from safelaunch.agent.runtime.batch import Batch, call
+from safelaunch.agent.runtime.patching import replaced
+from safelaunch.agent.runtime.rng import Draws
+from safelaunch.agent.runtime.worker import Worker
+from safelaunch.agent.step import backward, outputs
+from safelaunch.agent.step.arming import Kind, arming_of
+from safelaunch.core import in_place, interruptions
+from safelaunch.core.records import Failure, Lossy, Treated
+from safelaunch.core.rungs import Treatment
+
+Join = Callable[[Sequence[torch.Tensor]], torch.Tensor]
+
+
+class _Unsplittable(Exception):
+    """It says why."""
+
+
+class Inference:
+    """An inference is one module's calls from outside the training pass. A failure there is never the batch's."""
+
+    is_running = False  # one of them, on the training thread
+
+    def __init__(self, worker: Worker, name: str, *, is_rowwise: bool = False) -> None:
+        """`is_rowwise`: no row depends on another, so that need not be checked."""
+        self.worker, self.arming, self.name = worker, arming_of(worker), name
+        self._kinds = Kind(name), Kind(name, trains=True)
+        self._is_checked = is_rowwise
+        self._is_trainable: bool | None = None
+        self._part_tokens: int | None = None
+        self._batch_tokens = 0  # of the last call that spilled and drew no random numbers
+        self._is_announced = True
+
+    def run(
+        self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any, join: Join = torch.cat
+    ) -> Any:
+        is_elsewhere = threading.get_ident() != self.arming.thread or backward.state.running
+        if Inference.is_running or is_elsewhere or torch.jit.is_tracing():
+            return function(*args, **kwargs)
+        inputs = {**dict(enumerate(args)), **kwargs}
+        self._is_trainable = _needs_graph(module.parameters()) if self._is_trainable is None else self._is_trainable
+        has_graph = torch.is_grad_enabled() and (self._is_trainable or _needs_graph(outputs.leaves(inputs)))
+        armed = self.arming.beside(self._kinds[has_graph], inputs, self._note_overflow)
+        with replaced(Inference, "is_running", True), armed:
+            if has_graph:
+                return function(*args, **kwargs)
+            return self._until_it_fits(module, functools.partial(call, function), Batch(inputs), join)
+
+    def _note_overflow(self, is_too_dear: bool) -> None:
+        if is_too_dear and self._batch_tokens > 1 and "eval_batch" in self.worker.policy.remedies:
+            self._part_tokens, self._is_announced = self._batch_tokens // 2, False
+            self._kinds = Kind(self.name), self._kinds[1]
+
+    def _until_it_fits(self, module: nn.Module, run: Callable[[Any], Any], batch: Batch, join: Join) -> Any:
+        memories = self.arming.memories or device.in_use()
+        draws, failure = Draws(memory.where for memory in memories), None
+        while True:
+            rows = min(batch.rows, max(1, (self._part_tokens or batch.shape.tokens) // batch.length))
+            try:
+                if rows < batch.rows and batch.is_splittable:
+                    return self._in_parts(run, batch, rows, join, draws)
+                with peers.alone() if failure else contextlib.nullcontext():
+                    result = run(batch.inputs)
+                if self.worker.is_spilling:
+                    self._batch_tokens = batch.shape.tokens * (not draws.have_moved() and _is_stateless(module))
+                return result
+            except (_Unsplittable, peers.CollectiveInPass) as why:
+                self.worker.tell(f"{self.name} cannot be split: {why}")
+                if failure:
+                    raise failure from None
+                self._part_tokens, self._batch_tokens = None, 0
+            except Exception as error:
+                failure = error
+                if not self._answer(error, module, batch, rows, memories[0]):
+                    raise
+            draws.rewind()
+            memories[0].release()
+
+    def _answer(self, error: Exception, module: nn.Module, batch: Batch, rows: int, memory: device.Host) -> bool:
+        worker = self.worker
+        if failures.recorded(error) or not failures.is_failed_allocation(error):
+            return False
+        with worker.during("eval"):
+            diagnosis, text = failures.diagnose(worker, error)
+        interruptions.pass_on(error)
+        if (diagnosis.kind == "device_oom") != (memory.name == "cuda"):
+            return False
+        failures.detach(error)
+        loop = worker.loop
+        can = worker.offered(loop.status.can if loop else ())
+        record = Failure(diagnosis, text, loop.footprint(diagnosis.device) if loop else None, None, can=can)
+        failures.record(worker, error, record)
+        if not (worker.policy.redo and batch.is_splittable and _is_stateless(module)):
+            return False
+        may_help = memory.name == "cuda" or worker.phase == "forward"  # then there are activations to move
+        is_armed = may_help and self.arming.after_failure(self._kinds[0], batch.inputs, self._note_overflow)
+        now = in_place.Situation(worker.policy, worker.remedies, frozenset(can), worker.stage, diagnosis.step or 0)
+        decision = now.after_inference(self.name, batch.shape, rows, is_armed=is_armed)
+        if decision:
+            worker.write(decision)
+            self._part_tokens = decision.treatment.part_tokens if decision.treatment else self._part_tokens
+            self._is_announced = False
+        return bool(decision)
+
+    def _in_parts(self, run: Callable[[Any], Any], batch: Batch, rows: int, join: Join, draws: Draws) -> Any:
+        parts = [range(start, min(start + rows, batch.rows)) for start in range(0, batch.rows, rows)]
+        with peers.alone():
+            results = [run(batch.take(parts[0]))]
+            doubt = "it draws random numbers" if draws.have_moved() else self._doubt(run, batch, parts[0], results[0])
+            if doubt and not self.worker.policy.lossy_split:
+                raise _Unsplittable(doubt)
+            results += [run(batch.take(part)) for part in parts[1:]]
+        columns = zip(*map(outputs.leaves, results))
+        whole = outputs.rebuilt(results[0], iter([_joined(pieces, parts, join) for pieces in columns]))
+        if not self._is_announced:
+            self._is_announced, step = True, self.worker.loop.status.step if self.worker.loop else 0
+            self.worker.write(Treated(step, batch.shape, Treatment(self._part_tokens), len(parts), rows))
+            if doubt:
+                self.worker.write(Lossy("micro_batch", f"{self.name} is split, though {doubt}", step))
+        return whole
+
+    def _doubt(self, run: Callable[[Any], Any], batch: Batch, rows: range, together: Any) -> str | None:
+        """The last row of a part must come out the same when it runs alone."""
+        if self._is_checked:
+            return None
+        if len(rows) < 2:
+            return "only one row fits, so it cannot be seen whether the rows depend on each other"
+        for both, alone in zip(outputs.leaves(together), outputs.leaves(run(batch.take(rows[-1:])))):
+            if (
+                isinstance(both, torch.Tensor)
+                and both.shape != alone.shape
+                and not _is_close(both[-len(alone) :], alone)
+            ):
+                raise _Unsplittable("its rows depend on each other")
+        self._is_checked = True
+        return None
+
+
+def _needs_graph(tensors: Iterable[Any]) -> bool:
+    return any(getattr(tensor, "requires_grad", False) is True for tensor in tensors)
+
+
+def _is_stateless(module: nn.Module) -> bool:
+    """A call that was cut short has left nothing behind. A sharded module is in the middle of its collectives."""
+    is_sharded = any(anatomy.local(parameter) is not parameter for parameter in module.parameters())
+    tracks = (each.training and getattr(each, "track_running_stats", False) for each in module.modules())
+    return not (is_sharded or any(tracks) or (torch.is_grad_enabled() and _needs_graph(module.parameters())))
+
+
+def _is_close(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.shape != second.shape or not first.is_floating_point():
+        return first.equal(second)
+    eps = 1e-2 if torch.is_autocast_enabled(first.device.type) else max(2e-4, torch.finfo(first.dtype).eps)
+    return bool(torch.dist(first.nan_to_num(), second.nan_to_num()) <= 10 * eps * second.nan_to_num().norm())
+
+
+def _joined(pieces: Sequence[Any], parts: Sequence[range], join: Join) -> Any:
+    first = pieces[0]
+    if not isinstance(first, torch.Tensor):
+        if first is None or type(first).__name__.endswith("Cache"):
+            return None
+        if isinstance(first, (str, bool)):
+            return first
+        raise _Unsplittable(f"it returns a {type(first).__name__}")
+    lines = first.ndim and len(first) // len(parts[0])  # generation may return several for each row
+    if not lines or any(len(piece) != lines * len(part) for piece, part in zip(pieces, parts)):
+        raise _Unsplittable("it returns a tensor that has no row for each row of its input")
+    return join(pieces)
