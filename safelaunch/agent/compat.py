@@ -165,7 +165,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names(ALL, "composer.core:Engine", "run_event"),
         Names(ON_BATCHES, f"{_COMPOSER}:Trainer", "_train_microbatch ._train_data_spec ._ddp_sync_strategy"),
         Names(ON_BATCHES, _COMPOSER, "ddp_sync_context"),
-        Names(ON_BATCHES, "composer.core:DataSpec", ".get_num_tokens_in_batch .get_num_samples_in_batch"),
+        Names(ON_BATCHES, "composer.core:DataSpec", "get_num_tokens_in_batch .get_num_samples_in_batch"),
         Names(ON_CHECKPOINTS, f"{_COMPOSER}:Trainer", "_run_evaluators ._rng_state .spin_dataloaders"),
         Names(ON_CHECKPOINTS, "composer.core:State", "_dataset_state_dict _load_dataset_state"),
         Names(ON_CHECKPOINTS, "composer.callbacks:CheckpointSaver", ".overwrite"),
