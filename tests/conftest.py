@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.harness import OLDEST, ON_GPU, PYTHON, Jobs, visible_cards
+from tests.harness import OLDEST, ON_GPU, PYTHON, WITHOUT_SPILL, Jobs, visible_cards
 
 _ROOMY = {}
 
@@ -51,6 +51,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def jobs(tmp_path, request):
     made = Jobs(tmp_path, _ROOMY)
+    made.sets = (WITHOUT_SPILL,) * bool(request.node.get_closest_marker("without_spill"))
     if getattr(request, "param", None) == "oldest":
         if not OLDEST.is_dir():
             pytest.skip("bin/setup has not installed the oldest transformers")

@@ -28,6 +28,8 @@ PYTHON = os.environ.get("SAFELAUNCH_TEST_PYTHON", sys.executable)  # that the jo
 ON_GPU = "SAFELAUNCH_TEST_GPU"  # gpu or sim
 OLDEST = Path(os.environ.get("SAFELAUNCH_TEST_OLDEST", Path(sys.prefix, "oldest")))  # from requirements/oldest.txt
 
+WITHOUT_SPILL = f"ladder=[{','.join(rung for rung in Policy().ladder if rung != 'spill')}]"
+
 
 @cache
 def visible_cards():
@@ -185,7 +187,7 @@ class Jobs:
 
     def __init__(self, folder, shared):
         self.folder, self.shared, self.count = folder, shared, 0
-        self.variables = {}
+        self.variables, self.sets = {}, ()  # the latter come before those of each run
 
     def use_oldest_transformers(self):
         self.variables = {"PYTHONPATH": f"{ROOT}{os.pathsep}{OLDEST}"}
@@ -198,14 +200,14 @@ class Jobs:
         return run_command(self.fresh(), job_words(script, **options), **{**self.variables, **(variables or {})})
 
     def guarded(self, script, *sets, flags=(), variables=None, **options):
-        words = [*guarded_words(*sets, flags=flags), *job_words(script, **options)]
+        words = [*guarded_words(*self.sets, *sets, flags=flags), *job_words(script, **options)]
         return run_command(self.fresh(), words, **{**self.variables, **(variables or {})})
 
     def scripted(self, text, *sets):
         folder = self.fresh()
         folder.mkdir()
         (folder / "train.sh").write_text(text)
-        return run_command(folder, [*guarded_words(*sets), "bash", "train.sh"], **self.variables)
+        return run_command(folder, [*guarded_words(*self.sets, *sets), "bash", "train.sh"], **self.variables)
 
     def planned(self, script, remedies, policy=None, **options):
         """With the agent alone, and a plan that holds these remedies from the start."""

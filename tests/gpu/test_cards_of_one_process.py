@@ -4,7 +4,7 @@ import pytest
 
 from safelaunch.core.records import Failure, Lossy, Remedies
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.without_spill]
 
 rare = pytest.mark.variation
 

@@ -10,7 +10,7 @@ import pytest
 from safelaunch.core.records import AttemptEnded, Decision, Sample
 from tests.harness import environment, guarded_words, job_words, own_cards, run_command
 
-pytestmark = pytest.mark.sim
+pytestmark = [pytest.mark.sim, pytest.mark.without_spill]
 
 HOLD = (
     "import sys, torch; held = torch.empty(400 * 2**20, dtype=torch.uint8, device='cuda'); print(flush=True); input()"

@@ -7,7 +7,7 @@ import pytest
 from safelaunch.core.records import AttemptEnded, Decision, Failure, Treated
 from tests.harness import guarded_words, run_command
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.without_spill]
 
 rare = pytest.mark.variation
 LONG = {"long": {"9": 1024}, "room": 100, "steps": 4}

@@ -2,7 +2,7 @@ import types
 
 import pytest
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.without_spill]
 
 
 def test_paged_optimizer_state_stays_off_the_card_after_a_resume(monkeypatch):

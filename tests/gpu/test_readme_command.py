@@ -9,7 +9,7 @@ import shlex
 import pytest
 
 from safelaunch.core.records import Failure, Training
-from tests.harness import ON_GPU, ROOT, guarded_words, launch_words, run_command
+from tests.harness import ON_GPU, ROOT, WITHOUT_SPILL, guarded_words, launch_words, run_command
 
 pytestmark = [pytest.mark.gpu, pytest.mark.two_ranks]
 
@@ -55,18 +55,22 @@ def losses(run):
     return [entry["loss"] for entry in history if "loss" in entry]
 
 
-def check(jobs, model, length, mib, rank, step):
+def check(jobs, model, length, mib, rank, step, *sets):
     from safetensors.torch import load_file
 
     data = samples(jobs.folder / "samples.txt", length, rank, step)
     arguments = readme_arguments(model=model, data=data, logging_steps=1, num_train_epochs=1, disable_tqdm=True)
     is_simulated = os.environ[ON_GPU] == "sim"
-    front = guarded_words(flags=() if is_simulated else ("--memory-limit", f"{mib}MiB"))
+    front = guarded_words(*sets, flags=() if is_simulated else ("--memory-limit", f"{mib}MiB"))
     run = run_command(jobs.fresh(), [*front, *launch_words("deepspeed", RANKS), *arguments], CUDASIM_MIB=str(mib))
     assert run.status == 0, run.output[-6000:]
-    first = run.records(Failure)[0].diagnosis
-    assert (first.kind, first.rank, first.step) == ("device_oom", rank, step)
-    assert run.records(Training)[-1].step == step, run.said
+    if sets:
+        first = run.records(Failure)[0].diagnosis
+        assert (first.kind, first.rank, first.step) == ("device_oom", rank, step)
+        assert run.records(Training)[-1].step == step, run.said
+    else:
+        (attempt,) = run.report["attempts"]
+        assert (rank, step) in [(spill["rank"], spill["step"]) for spill in attempt["spills"]], run.said
     assert len(re.findall(r"\{'loss':", run.output)) == STEPS
     assert (run.report["exact"], run.report["steps_lost"]) == (True, 0)
     roomy = run_command(jobs.fresh(), [*launch_words("deepspeed", RANKS), *arguments])
@@ -75,7 +79,7 @@ def check(jobs, model, length, mib, rank, step):
     trained = [name for name in theirs if "lora_B" in name]  # these start at zero
     apart = sum((mine[name] - theirs[name]).square().sum() for name in trained)
     assert apart.sqrt() < 1e-2 * sum(theirs[name].square().sum() for name in trained).sqrt()
-    return first.phase
+    return sets and first.phase
 
 
 @pytest.mark.parametrize(
@@ -89,14 +93,18 @@ def check(jobs, model, length, mib, rank, step):
     ],
 )
 def test_four_layers(jobs, mib, phase, rank, step):
-    assert check(jobs, four_layers(jobs.folder / "model"), 1024, mib, rank, step) == phase
+    assert check(jobs, four_layers(jobs.folder / "model"), 1024, mib, rank, step, WITHOUT_SPILL) == phase
+
+
+def test_four_layers_in_one_start(jobs):
+    check(jobs, four_layers(jobs.folder / "model"), 1024, 250, 1, 2)
 
 
 @pytest.mark.variation
-@pytest.mark.parametrize(("rank", "step"), [(0, 1), (1, 2)])
-def test_the_readmes_own_model(jobs, rank, step):
+@pytest.mark.parametrize(("rank", "step", "sets"), [(0, 1, [WITHOUT_SPILL]), (1, 2, [])])
+def test_the_readmes_own_model(jobs, rank, step, sets):
     from huggingface_hub import hf_hub_download
 
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
         model = os.path.dirname(hf_hub_download(SMOL, name))
-    assert check(jobs, model, 140, 2000, rank, step) == "forward"
+    check(jobs, model, 140, 2000, rank, step, *sets)

@@ -10,7 +10,7 @@ import pytest
 from safelaunch.core.records import Saved, Training
 from tests.harness import guarded_words, job_words, run_command
 
-pytestmark = [pytest.mark.gpu, pytest.mark.two_ranks]
+pytestmark = [pytest.mark.without_spill, pytest.mark.gpu, pytest.mark.two_ranks]
 
 JOB = {"launcher": "torchrun", "ranks": 2, "layers": 2, "steps": 6, "optimizer": "adam", "api": True, "waits": False}
 KINDS = {

@@ -4,7 +4,7 @@ import pytest
 
 from safelaunch.core.records import Failure, Lossy, Training
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.without_spill]
 
 TWO = {"ranks": 2, "launcher": "torchrun"}
 ZERO_3 = {"stage": 3, "stage3_param_persistence_threshold": 100}
@@ -42,7 +42,8 @@ def loops(usual=(), only=""):
 
 def with_a_long_sample(options):
     """In the third step, and on the last rank."""
-    is_shuffled = "strategy" in options.get("arguments", ())  # by Lightning's sampler for several ranks, with seed 0
+    # By Lightning's sampler for several ranks, with seed 0.
+    is_shuffled = "strategy" in (*options, *options.get("arguments", ()))
     return {**JOB, **options, "long": {"27" if is_shuffled else str(12 * options.get("ranks", 1) - 1): 1536}}
 
 

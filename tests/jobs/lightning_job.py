@@ -9,7 +9,14 @@ import torch
 import torchmetrics
 
 chosen = common.options(
-    package="lightning.pytorch", dropout=0.0, shuffle=False, workers=0, manual=False, evaluate=None, arguments={}
+    package="lightning.pytorch",
+    dropout=0.0,
+    shuffle=False,
+    workers=0,
+    manual=False,
+    evaluate=None,
+    arguments={},
+    strategy=None,
 )
 
 lightning = importlib.import_module(chosen.package)
@@ -66,6 +73,19 @@ class Module(lightning.LightningModule):
     def on_load_checkpoint(self, checkpoint):
         self.epochs_ended = checkpoint["epochs_ended"]
 
+    def configure_model(self):
+        if chosen.strategy == "fsdp2":
+            for each in (*self.net.layers, self.net):
+                torch.distributed.fsdp.fully_shard(each, mesh=self.device_mesh["data_parallel"])
+
+    def on_train_end(self):
+        if chosen.strategy:
+            whole = common.weights(self.trainer.model if chosen.strategy == "fsdp1" else self)
+            if not common.RANK:
+                torch.save(
+                    {name.partition("net.")[2]: each for name, each in whole.items()}, Path(chosen.out, "final.pt")
+                )
+
     def configure_optimizers(self):
         optimizer = tiny.optimizer(chosen, self)
         each = [(0.9, "step"), (0.5, "epoch")] * (not chosen.manual)
@@ -91,9 +111,20 @@ settings = {
     "logger": False,
     **dict.fromkeys(("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False),
 }
+if chosen.strategy == "fsdp1":
+    settings["strategy"] = lightning.strategies.FSDPStrategy(auto_wrap_policy={tiny.Block})
+elif chosen.strategy == "fsdp2":
+    settings["strategy"] = lightning.strategies.ModelParallelStrategy(common.WORLD, 1)
+elif chosen.strategy:
+    zero = {
+        "zero_optimization": {"reduce_bucket_size": 100_000, **chosen.strategy},
+        "zero_allow_untested_optimizer": True,
+    }
+    settings["strategy"] = lightning.strategies.DeepSpeedStrategy(config=zero)
 trainer = lightning.Trainer(**{**settings, **chosen.arguments})
 common.watch_passes(chosen, module.net.layers[chosen.layers // 2], lambda: trainer.global_step)
 training = loader(common.samples(chosen), chosen.batch, shuffle=chosen.shuffle, num_workers=chosen.workers)
 trainer.fit(module, training, held_out and loader(held_out, 16))
 common.note(chosen, "end", epochs_ended=module.epochs_ended)
-common.keep(chosen, "final", module.net)
+if not chosen.strategy:
+    common.keep(chosen, "final", module.net)

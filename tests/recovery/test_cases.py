@@ -8,6 +8,8 @@ import pytest
 from safelaunch.core.records import Failure, Forecast
 from tests.harness import job_words
 
+pytestmark = pytest.mark.without_spill
+
 
 def test_a_different_layer_trains_every_few_steps_and_the_optimizer_state_grows(jobs):
     options = {"lisa": 2, "optimizer": "adam", "width": 384, "layers": 10, "steps": 20, "samples": 40, "batch": 2}

@@ -6,7 +6,10 @@ import pytest
 
 from safelaunch.core.records import Training, Treated
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("composer"), reason="needs Composer")
+pytestmark = [
+    pytest.mark.skipif(not importlib.util.find_spec("composer"), reason="needs Composer"),
+    pytest.mark.without_spill,
+]
 
 LONG = {"long": {"13": 1024}, "room": 150, "layers": 12, "steps": 3, "batch": 8, "micro": 4}
 EPOCHS = {"samples": 12, "shuffle": True, "optimizer": "adam", "dropout": 0.1, "layers": 2, "duration": "3ep"}

@@ -26,7 +26,7 @@ LOOPS = {
     "composer": ("composer_job", {}),
     "composer_ddp": ("composer_job", TWO),
 }
-pytestmark = pytest.mark.variation
+pytestmark = [pytest.mark.variation, pytest.mark.without_spill]
 
 
 @pytest.fixture(params=[pytest.param(n, marks=[pytest.mark.two_ranks] * ("ranks" in LOOPS[n][1])) for n in LOOPS])

@@ -217,6 +217,8 @@ def test_shards_are_saved_under_a_cap_that_holds_one_checkpoint(jobs):
 
 LOOP_IN_A_FUNCTION = """
 import safelaunch, torch
+
+pytestmark = pytest.mark.without_spill
 def train():
     model = torch.nn.Linear(2, 2)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

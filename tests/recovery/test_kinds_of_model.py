@@ -5,6 +5,8 @@ import pytest
 from safelaunch.core.records import Treated
 from tests.harness import Run
 
+pytestmark = pytest.mark.without_spill
+
 DECODERS = ["tied_weights", "capped_logits", "experts", "left_padding", "packed", "smoothed_and_clipped"]
 OTHERS = ["classes", "tags", "masked", "spans", "relative_attention", "two_sided", "images", "speech"]
 

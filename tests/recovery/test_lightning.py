@@ -6,7 +6,10 @@ import pytest
 
 from safelaunch.core.records import Failure, Saved, Training
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs Lightning")
+pytestmark = [
+    pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs Lightning"),
+    pytest.mark.without_spill,
+]
 
 LONG = {"long": {"13": 1024}, "room": 150, "layers": 12, "steps": 3, "accumulation": 2}
 # Five batches an epoch and two to a step, so each epoch ends in a short window.

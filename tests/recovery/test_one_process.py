@@ -4,6 +4,8 @@ import pytest
 
 from safelaunch.core.records import Failure, Lossy, Notice, Treated
 
+pytestmark = pytest.mark.without_spill
+
 ON_EACH_RELEASE = True
 LONG = {"long": {"13": 1024}, "room": 150, "steps": 5}
 

@@ -13,6 +13,7 @@ from tests.supervise.harness import may_unshare
 CGROUP = Cgroup.find()
 LONG = {"long": {"13": 1024}, "room": 90, "steps": 5, "api": True}
 pytestmark = [
+    pytest.mark.without_spill,
     pytest.mark.cpu,
     pytest.mark.skipif(not (CGROUP and may_unshare("--map-root-user", "--mount")), reason="needs a mount namespace"),
 ]

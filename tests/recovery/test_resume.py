@@ -7,6 +7,8 @@ import pytest
 from safelaunch.core.records import Forecast, Saved, Training
 from tests.harness import guarded_words, job_words, run_command
 
+pytestmark = pytest.mark.without_spill
+
 ON_EACH_RELEASE = True
 # Five batches an epoch and two to a step, so each epoch ends in a short window.
 EPOCHS = {"samples": 20, "accumulation": 2, "shuffle": True, "optimizer": "adam", "steps": -1}

@@ -7,7 +7,7 @@ import pytest
 from safelaunch.core.records import Failure
 from tests.harness import job_words
 
-pytestmark = pytest.mark.two_ranks
+pytestmark = [pytest.mark.two_ranks, pytest.mark.without_spill]
 
 ON_EACH_RELEASE = True
 LONG = {"long": {"21": 1024}, "room": 170, "steps": 4, "ranks": 2}

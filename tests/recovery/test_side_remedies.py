@@ -4,6 +4,8 @@ import pytest
 
 from safelaunch.core.records import Remedies, Training
 
+pytestmark = pytest.mark.without_spill
+
 TWO = {"launcher": "torchrun", "ranks": 2}
 
 

@@ -4,6 +4,8 @@ import importlib.util
 
 import pytest
 
+pytestmark = pytest.mark.without_spill
+
 KILL = [{"at": "forward", "step": 1, "do": "kill"}]
 
 
