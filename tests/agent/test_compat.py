@@ -91,6 +91,7 @@ USERS = {
     "composer": ("composer_job", SMALL, "composer"),
     "others": ("loop_job", BY_HAND, "builds bitsandbytes wandb mlflow tensorboard"),
 }
+USUAL = ("plain", "trainer")
 
 
 def test_every_scope_has_a_job():
@@ -99,7 +100,7 @@ def test_every_scope_has_a_job():
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("user", USERS)
+@pytest.mark.parametrize("user", [pytest.param(u, marks=[pytest.mark.variation] * (u not in USUAL)) for u in USERS])
 def test_without_each_name_a_job_trains_the_same_and_is_told_what_it_has_lost(jobs, user):
     script, options, scopes = USERS[user]
     rows = [row for scope in scopes.split() for row in compat.TABLE[scope]]

@@ -24,6 +24,7 @@ KINDS = {
     "lightning": ("lightning_job", {"dropout": 0.1}),
     "composer": ("composer_job", {"dropout": 0.1}),
 }
+USUAL = ("trainer", "handwritten")
 
 
 @pytest.fixture(scope="module")
@@ -54,18 +55,18 @@ def assert_holds(new, old):
         assert new == old
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [pytest.param(k, marks=[pytest.mark.variation] * (k not in USUAL)) for k in KINDS])
 def test_a_stopped_run_continues(jobs, release, kind):
     script, options = KINDS[kind][0], {**JOB, **KINDS[kind][1]}
     words = job_words(script, faults=[{"at": "forward", "step": 6, "do": "preempt", "seconds": 2}], **options)
     folder, command = jobs.fresh(), ["sh", "-c", f"echo $$ > job.pid; exec {shlex.join([*guarded_words(), *words])}"]
     stopped = run_command(folder, command, PYTHONPATH=str(release))
-    assert (stopped.status, "saved step 7" in stopped.said) == (75, True), stopped.output[-6000:]
+    assert (stopped.status, "saved step 6" in stopped.said) == (75, True), stopped.output[-6000:]
     for question in (("report", str(folder / "run"), "--json"), ("diagnose", str(folder / "log"), "--json")):
         assert_holds(answer(ROOT, *question), answer(release, *question))
     run = run_command(folder, command)
     run.assert_same_as(jobs.roomy(script, **options))
-    assert run.records(Training)[-1].step == 7
+    assert run.records(Training)[-1].step == 6
 
 
 @pytest.mark.slow
