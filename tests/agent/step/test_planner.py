@@ -140,9 +140,19 @@ def test_a_batch_whose_failure_could_not_be_caught_is_treated_without_being_trie
     bench = bench_with()
     bench.planner.loss_is_outside = True
     bench.plan(8, 20)
+    with bench.planner.observing(bench.batch.shape):
+        loss = bench.model(bench.batch.inputs)
     bench.planner.prove()
-    assert bench.plan(8, 400) != PLAIN
+    assert bench.plan(8, 4000) != PLAIN and loss.requires_grad
     assert bench.records(Decision)[0].summary.startswith("before memory runs out")
+
+
+def test_no_batch_is_treated_on_a_count_of_tokens_alone(bench_with):
+    bench = bench_with()
+    bench.planner.loss_is_outside = True
+    bench.plan(8, 20)
+    bench.planner.prove()
+    assert bench.plan(8, 4000) == PLAIN
 
 
 def test_evaluation_has_a_budget_of_its_own_and_never_cuts(bench_with):

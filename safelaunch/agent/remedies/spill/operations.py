@@ -21,7 +21,7 @@ from torch.utils.weak import TensorWeakRef
 from safelaunch.agent.remedies import allocator
 from safelaunch.agent.remedies.spill import managed
 from safelaunch.agent.remedies.spill.saved import SavedTensors
-from safelaunch.agent.runtime import device, failures, rng
+from safelaunch.agent.runtime import device, failures, graph, rng
 from safelaunch.agent.runtime.patching import nothing, wrapped
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.core.records import Phase
@@ -30,6 +30,7 @@ from safelaunch.watch import cap
 _READINGS = 64  # while the memory that is free at the start fills up
 _LEAST_RESERVE = 4 * 2**20  # on the host, Python and the libraries allocate beside the operations
 _MOST_RESULTS = 4096  # that are remembered before the dead ones are dropped
+_PRODUCTS = {torch.ops.aten.prod, torch.ops.aten.cumprod}  # under a mode, their gradients round in another way
 
 
 @dataclass
@@ -65,7 +66,7 @@ class Spill(TorchDispatchMode):
         self._results: list[TensorWeakRef] = []  # the graphs are behind them
         self._short: set[torch.device] = set()
         self._unread = self._largest = self._interval = 0.0
-        self._most_results = _MOST_RESULTS
+        self._most_results, self._has_products = _MOST_RESULTS, False
         os.register_at_fork(after_in_child=self._leave)
 
     @classmethod
@@ -89,11 +90,14 @@ class Spill(TorchDispatchMode):
     def disarm(self) -> None:
         self._leave()
         self._patches.close()
-        self._results, self._short = [], set()
+        self._results, self._short, self._has_products = [], set(), False
 
     def _leave(self) -> None:
-        _restack(lambda modes: [mode for mode in modes if mode is not self])
+        self._step_aside()
         self.worker.is_spilling = False
+
+    def _step_aside(self) -> None:
+        _restack(lambda modes: [mode for mode in modes if mode is not self])
 
     def _give_way(self, original: Callable[[Any], Any], callback: Any) -> Any:
         """Under a mode, torch would not compile."""
@@ -118,6 +122,9 @@ class Spill(TorchDispatchMode):
         if len(self.memories) > 1 and self.toll.least_free < self.toll.free_before / 2:
             with self._unseen():
                 self._take_over(None)
+        for node in graph.behind([each.grad_fn for each in self._alive()]) if self._has_products else ():
+            if node.name().startswith(("ProdBackward", "CumprodBackward")):
+                node.register_prehook(lambda _: self._step_aside())  # the engine puts it back after the node
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = functools.partial(operation, *args, **(kwargs or {}))
@@ -125,6 +132,7 @@ class Spill(TorchDispatchMode):
             return call()  # it is being traced, or is made of other operations
         if types and any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a subclass such as DTensor comes back with the plain operations that it is made of
+        self._has_products |= operation.overloadpacket in _PRODUCTS
         prepare = _preparation(operation)
         result = call() if prepare is None else self._repeated(call, prepare(self, operation, args, kwargs or {}))
         if not operation.is_view:
@@ -167,9 +175,11 @@ class Spill(TorchDispatchMode):
         self.toll.seconds += time.perf_counter() - began
         return tensor
 
+    def _alive(self) -> list[torch.Tensor]:
+        return [tensor for result in self._results if (tensor := result()) is not None]
+
     def _take_over(self, where: torch.device | None) -> None:
-        tensors = [tensor for result in self._results if (tensor := result()) is not None]
-        self.saved.take_over(tensor for tensor in tensors if where in (None, tensor.device))
+        self.saved.take_over(tensor for tensor in self._alive() if where in (None, tensor.device))
 
     def _move(self, memory: device.Host, wanted: float) -> int:
         began, toll = time.perf_counter(), self.toll
