@@ -10,6 +10,7 @@ from tests.harness import ON_GPU, ROOT
 NAMES = (
     "alternatives",
     "overhead",
+    "armed",
     "recovery_cost",
     "long_job",
     "campaign",

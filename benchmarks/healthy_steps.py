@@ -92,4 +92,11 @@ followed, bare = trainer_steps() if chosen.trainer else loop_steps()
 side = (side_seconds() - before) / (time.perf_counter() - began)
 # Means over rounds keep the agent's occasional work in; the median of the rounds keeps the machine's hiccups out.
 rounds = [sum(followed[i : i + 50]) / sum(bare[i : i + 50]) for i in range(50, min(len(bare), len(followed)) - 50, 50)]
-common.note(chosen, "timed", bare=statistics.median(bare), ratio=statistics.median(rounds) + side)
+added = [
+    statistics.mean(followed[i : i + 50]) - statistics.mean(bare[i : i + 50]) for i in range(50, len(rounds) * 50, 50)
+]
+figures = {
+    "ratio": statistics.median(rounds) + side,
+    "added": statistics.median(added) + side * statistics.median(bare),
+}
+common.note(chosen, "timed", bare=statistics.median(bare), **figures)

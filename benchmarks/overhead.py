@@ -38,11 +38,12 @@ print(time.time())
 """
 
 
-def steps(jobs: Jobs, name: str, **options: object) -> tuple[str, str, str]:
-    run = run_command(jobs.fresh(), [*guarded_words(), *job_words(STEPS, **options)])
+def steps(jobs: Jobs, name: str, *sets: str, **options: object) -> tuple[str, str, str]:
+    run = run_command(jobs.fresh(), [*guarded_words(*sets), *job_words(STEPS, **options)])
     found = run.events("timed")[0]
     assert "protections active" in run.said, run.output
-    return f"Healthy step of {1000 * found['bare']:.0f} ms, {name}", f"{found['ratio']:.3f}", "1.01 or less"
+    figure = f"{1000 * found['added']:.2f} ms more, or {found['ratio']:.3f} times"
+    return f"Healthy step of {1000 * found['bare']:.0f} ms, {name}", figure, "0.15 ms, and 1.01 or less"
 
 
 def measure() -> Iterator[tuple[str, str, str]]:
@@ -51,6 +52,7 @@ def measure() -> Iterator[tuple[str, str, str]]:
         yield steps(jobs, "Trainer", trainer=True)
         yield steps(jobs, "Trainer", trainer=True, lengths=(256, 256), layers=4, steps=400)
         yield steps(jobs, "hand-written loop")
+        yield steps(jobs, "hand-written loop that can be resumed", "resume_loops=true")
         yield steps(jobs, "hand-written loop under DDP", launcher="torchrun", ranks=2)
 
         def output(front: list[str], script: str) -> float:

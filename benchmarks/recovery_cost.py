@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests.harness import Jobs, Run
+from tests.harness import WITHOUT_SPILL, Jobs, Run
 
 
 def step_seconds(run: Run) -> list[float]:
@@ -23,18 +23,23 @@ def measure() -> Iterator[tuple[str, str, str]]:
             "split": {"long": {"13": 1024}, "room": 150},
             "recomputed": {"batch": 1, "long": {"3": 2048}, "room": 110},
         }.items():
-            redone, roomy = (max(step_seconds(run)) for run in jobs.pair("trainer_job", **options))
+            redone, roomy = (max(step_seconds(run)) for run in jobs.pair("trainer_job", WITHOUT_SPILL, **options))
             yield f"A step redone in place, {name}", f"{redone / roomy:.1f} times that step", "3 or less"
+            spilled = max(step_seconds(jobs.guarded("trainer_job", **options)))
+            yield "The same step, spilled", f"{spilled / roomy:.1f} times that step", "3 or less"
 
-        job = {"lengths": (200, 256), "samples": 128, "steps": 8, "room": 200}
-        speeds = {}
-        for batch, recompute in ((16, True), (8, False), (8, True), (4, False), (2, False)):
-            arguments = {"gradient_checkpointing": recompute}
-            run = jobs.bare("trainer_job", batch=batch, accumulation=16 // batch, arguments=arguments, **job)
-            speeds[batch, recompute] = 0 if run.status else 1 / statistics.median(step_seconds(run))
-        recovered = 1 / statistics.median(step_seconds(jobs.guarded("trainer_job", batch=16, **job)))
-        yield (
-            "Speed of a recovered job over the best of five settings",
-            f"{recovered / max(speeds.values()):.0%}",
-            "90% or more",
-        )
+        yield recovered_speed(jobs, "one process")
+        yield recovered_speed(jobs, "ZeRO-3", launcher="torchrun", ranks=2, zero={"stage": 3})
+
+
+def recovered_speed(jobs: Jobs, name: str, **options: object) -> tuple[str, str, str]:
+    """Every batch is too large. The speed is that of the last steps, when the planner has settled."""
+    job, speeds = {"lengths": (200, 256), "samples": 448, "room": 200, **options}, []
+    for batch, recompute in ((16, True), (8, False), (8, True), (4, False), (2, False)):
+        arguments = {"gradient_checkpointing": recompute}
+        run = jobs.bare("trainer_job", batch=batch, accumulation=16 // batch, arguments=arguments, steps=8, **job)
+        speeds.append(0 if run.status else 1 / statistics.median(step_seconds(run)))
+    run = jobs.guarded("trainer_job", batch=16, steps=14, **job)
+    share = 1 / statistics.median(step_seconds(run)[-7:]) / max(speeds)
+    figure = f"{share:.0%}, in {run.starts} start{'s' * (run.starts > 1)}"
+    return f"Speed of a recovered job over the best of five settings, {name}", figure, "90% or more, in 1 start"

@@ -150,6 +150,9 @@ class Loop:
 
     def train(self, batch: Batch, inputs: Any, run: LossOf, trial: LossOf | None = None) -> Any:
         """`run` takes inputs through forward and backward, and returns the loss. `trial` may stand in for it."""
+        if self.training.runs_freely(batch.inputs):
+            self._accumulation.is_synced = True  # so a later batch of this step cannot take it back
+            return run(inputs)
         return TrainingPass(self.training, batch, inputs, run, trial).train(self._accumulation)
 
     def evaluate(self, batch: Batch, inputs: Any, run: Callable[[Any], tuple[Any, ...]]) -> tuple[Any, ...]:
@@ -174,7 +177,7 @@ class Loop:
             self.rescuer.updating()
             if "single_tensor" in self.worker.in_force:
                 self._for_this_update.enter_context(single_tensor.updating(self.strategy.optimizers))
-            self.arming.before(self._update, (), self.monitor.note_overflow_of_update)
+            self.arming.before(self._update, None, self.monitor.note_overflow_of_update)
             self.worker.enter("optimizer")
 
     def update_ended(self, step: int) -> None:
@@ -269,7 +272,8 @@ class Loop:
 
     def in_hand(self, failure: Failure) -> Failure:
         """Where the script's own code runs between forward and backward, its failure belongs to that batch."""
-        return self.training.planner.in_hand(failure) if "split_reruns" in self.can else failure
+        planner = self.training.planner
+        return planner.in_hand(failure) if "split_reruns" in self.can or planner.unprepared is not None else failure
 
     def rescue(self, failure: Failure | None) -> None:
         self.rescuer.after_failure(failure)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 Sizes = Mapping[Hashable, int]  # of the inputs of one piece of work: several counts for each input
 
 _LIKE = 0.9  # work of this share of a size that overflowed is like it
+_PLENTY = 2**30  # bytes; less may go to a library's work space, or to another process
 _DEAR_SHARE = 0.02  # of the run's time
 _DEAR_SECONDS = 0.25  # a change of remedy costs about as much
 _DEAR_COUNT = 3  # fewer overflows say nothing about how often they come
@@ -20,11 +23,11 @@ def magnitude(sizes: Sizes) -> int:
 
 
 def is_like(sizes: Sizes, overflowed: float) -> bool:
-    return magnitude(sizes) >= _LIKE * overflowed
+    return overflowed < math.inf and magnitude(sizes) >= _LIKE * overflowed
 
 
 def sets_record(sizes: Sizes, largest: Sizes) -> bool:
-    return any(size > largest.get(key, 0) for key, size in sizes.items())
+    return any(map(operator.gt, sizes.values(), map(largest.get, sizes, itertools.repeat(0))))
 
 
 def raise_record(sizes: Sizes, largest: dict[Hashable, int]) -> None:
@@ -58,6 +61,11 @@ class Peaks:
             return False
         growth = max((size / max(1, self.measured.get(key, 0)) for key, size in sizes.items()), default=1)
         return self.taken * (max(1.0, growth) ** 2 - 1) < self.headroom / 2
+
+    def needs_no_care(self, sizes: Sizes) -> bool:
+        """So much is free at the peak that no failure has to be prepared for."""
+        is_roomy = self.headroom > max(self.taken, _PLENTY) and self.overflowed == math.inf
+        return is_roomy and self.unseen <= 0 and not sets_record(sizes, self.passed)
 
     def note_pass(self, sizes: Sizes, taken: float | None, headroom: float) -> None:
         """`taken` is None where the work was not watched to its end."""

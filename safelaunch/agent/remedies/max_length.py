@@ -31,6 +31,10 @@ class Truncation:
         if self._counting and batch.is_text and (self._batches <= _SAMPLE or not self._batches % _SAMPLE):
             self._in_hand = batch.tokens()
 
+    def skip(self) -> None:
+        """A batch that is not counted."""
+        self._batches += 1
+
     def cut(self, batch: Batch, length: int | None) -> Batch:
         if not length:
             return batch

@@ -74,9 +74,14 @@ class Arming:
         if self._goes_first and peaks.sets_record(sizes := sizes_of(batch), self._fetched[loader]):
             self._suspects = [*self._suspects[-_MOST_ITEMS:], [self._fetched[loader], sizes, _FETCHES_AHEAD]]
 
+    def needs_no_care(self, kind: Kind, inputs: Any) -> bool:
+        return not (self._works or self._suspects) and kind.peaks.needs_no_care(sizes_of(inputs))
+
     def before(self, kind: Kind, inputs: Any, on_overflow: Callable[[bool], None] = nothing) -> None:
         """`on_overflow` is told, once the step is over, whether spilling has become too dear for this kind."""
         if not self.spill or threading.get_ident() != self.thread or "spill" in self.worker.remedies.barred:
+            return
+        if inputs is None and not (self._works or self.worker.settings or kind.peaks.may_not_fit({})):
             return
         with self.worker.guard("spill"):
             if self._works and not (kind.trains or any(work.kind.trains for work in self._works)):

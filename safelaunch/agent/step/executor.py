@@ -30,6 +30,14 @@ class Executor:
         self.site, self.worker, self.status, self.strategy = site, site.worker, site.status, site.strategy
         self.planner, self.truncation = BatchPlanner(site, control), Truncation(site)
 
+    def runs_freely(self, inputs: Any) -> bool:
+        """Far from the limit, a training batch is no pass: nothing is noted for a redo."""
+        if not self.planner.needs_no_care(inputs):
+            return False
+        self.truncation.skip()
+        self.worker.enter("forward")
+        return True
+
     def run(self, work: Pass) -> Any:
         planner, began = self.planner, time.perf_counter()
         for repeats in itertools.count():

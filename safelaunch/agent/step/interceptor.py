@@ -46,7 +46,10 @@ class Interceptor:
         return replaced(model, "_compiled_call_impl", intercept)
 
     def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._last, work = None, _Forward(self, self._batch(args, kwargs))
+        self._last = None
+        if not self.planner.evaluating and self.executor.runs_freely({**dict(enumerate(args)), **kwargs}):
+            return self.root(*args, **kwargs)
+        work = _Forward(self, self._batch(args, kwargs))
         self._until_backward.close()
         self._take_stock(work.batch)
         output = self.executor.run(work)
@@ -58,6 +61,8 @@ class Interceptor:
 
     def backward(self, run: Callable[[], None], roots: Any, *, simple: bool) -> None:
         """`simple`: the script keeps no graph, and wants the gradients of all parameters."""
+        if self.planner.unprepared is not None:
+            return run()
         last, self._last, backward.state.reentered = self._last, None, False
 
         def run_treated() -> None:
@@ -69,6 +74,7 @@ class Interceptor:
         else:
             run_treated()
             self.planner.prove()
+        return None
 
     def _batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
         return as_batch(args, kwargs)

@@ -46,8 +46,8 @@ class OtherModels:
         self._trained: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
     def install(self) -> None:
-        nn.modules.module.register_module_parameter_registration_hook(lambda module, *_: self._note(module))
-        nn.modules.module.register_module_module_registration_hook(lambda module, _, child: self._note(module, child))
+        nn.modules.module.register_module_parameter_registration_hook(self._note)
+        nn.modules.module.register_module_module_registration_hook(self._note)
         wrap(nn.Module, "__setstate__", self._copied)
         wrap(nn.Module, "_replicate_for_data_parallel", _replicate)
 
@@ -55,14 +55,14 @@ class OtherModels:
         original(module, state)
         self._note(module)
 
-    def _note(self, module: nn.Module, child: nn.Module | None = None) -> None:
-        if torch.compiler.is_compiling():
+    def _note(self, module: nn.Module, name: str = "", child: Any = None) -> None:
+        if type(module) is nn.ModuleList or torch.compiler.is_compiling():  # a slice in each forward makes a new list
             return
         self._made[id(module)] = module
         if id(child) in self._trained:  # a new wrapper
             self._trained[id(module)] = module
             _release(module)
-        elif id(module) in self._trained and child is not None:
+        elif id(module) in self._trained and isinstance(child, nn.Module):
             self.leave_alone(child)
         elif self._trained:
             self._follow(module)

@@ -70,8 +70,10 @@ class BatchPlanner:
         self._undone = self._peak = 0
         self._room = math.inf  # for the batch in hand, if it is the largest so far
         self.arming = arming_of(self.worker)
-        self._kinds: dict[object, Kind] = {}  # by treatment
+        self._kinds: dict[Treatment | None, Kind] = {}
+        self.unprepared: Any = None  # the inputs in hand, if nothing was noted for a redo
         self._too_dear: tuple[Shape, Treatment] | None = None  # a batch that has spilled
+        self._is_due = False
         self.appointment: Appointment | None = None  # under lockstep, to change the remedy on all ranks at once
 
     @property
@@ -99,6 +101,19 @@ class BatchPlanner:
             able = able - {"micro_batch"} | {"lossy_split"}
         return able
 
+    def needs_no_care(self, inputs: Any) -> bool:
+        """If so, the batch runs as it would without us, and a failure is rescued instead of redone."""
+        remedies, kind = self.worker.remedies, self._kinds.get(None)
+        self._is_due = self._time_to_leave_spill()
+        is_untroubled = not (remedies.settings or remedies.budget or self._is_due)
+        is_safe = kind and is_untroubled and "rescue" in self.status.can and self.arming.needs_no_care(kind, inputs)
+        self.unprepared = inputs if is_safe else None
+        return self.unprepared is not None
+
+    def _time_to_leave_spill(self) -> bool:
+        """Once before each batch."""
+        return self.appointment.is_due() if self.appointment else self._too_dear is not None
+
     def plan(self, batch: Batch, loss_of: LossOf) -> None:
         self.shape = shape = batch.shape
         self.treatment, self._peak, self._room = PLAIN, 0, math.inf
@@ -107,7 +122,7 @@ class BatchPlanner:
             self._announced, self.status.is_unsure = int(1.1 * shape.tokens), True
             with self.worker.guard("measuring"):
                 held = self._measure(batch)
-        if self.appointment.is_due() if self.appointment else self._too_dear:
+        if self._time_to_leave_spill() if self.evaluating else self._is_due:
             self._leave_spill(batch, loss_of)
         if budget := self.budget:
             if self.strategy.lockstep:
@@ -125,11 +140,12 @@ class BatchPlanner:
     @property
     def kind(self) -> Kind:
         """Of the batch in hand."""
-        if self.treatment not in self._kinds:
-            name, is_treated = "an evaluation batch" if self.evaluating else "a batch", self.treatment != PLAIN
+        key = None if self.treatment is PLAIN or self.treatment == PLAIN else self.treatment
+        if key not in self._kinds:
+            name = "an evaluation batch" if self.evaluating else "a batch"
             first = Peaks(1 if self.evaluating else _FIRST_BATCHES)
-            self._kinds[self.treatment] = Kind(name, first, trains=not self.evaluating, is_treated=is_treated)
-        return self._kinds[self.treatment]
+            self._kinds[key] = Kind(name, first, trains=not self.evaluating, is_treated=key is not None)
+        return self._kinds[key]
 
     def _note_overflow(self, shape: Shape, treatment: Treatment, is_too_dear: bool) -> None:
         if is_too_dear:
@@ -166,7 +182,7 @@ class BatchPlanner:
         is_open = is_final and self.worker.policy.forecast and not (self.budget or self.strategy.lockstep)
         needed = self._plain_demand(batch.shape)
         if "spill" in self.status.can and ladder.goes_first(self.worker.policy) and not self.strategy.compiled:
-            needed = (held.device == "cpu") * batch.shape.tokens * (appetite.block + appetite.logits)  # cannot be moved
+            needed = (held.device == "cpu") * batch.shape.tokens * appetite.logits  # cannot be moved
         if is_open and self.fitted and appetite.measured and needed > held.room:
             decision = situation(self.site, self.able(batch)).before_batch(held, batch.counted_shape, self.fitted)
             if decision:
@@ -296,7 +312,8 @@ class BatchPlanner:
         can = tuple(sorted(set(failure.can) - self.unable - self.withheld))
         blameless = failure.diagnosis.kind == "error" and set(self.treatment.rungs) <= self._proven
         treatment = PLAIN if blameless else self.treatment
-        return replace(failure, shape=self.shape, treatment=treatment, fitted=self.fitted, can=can)
+        shape = self.shape if self.unprepared is None else Batch(self.unprepared).shape
+        return replace(failure, shape=shape, treatment=treatment, fitted=self.fitted, can=can)
 
     def _diagnose(self, error: Exception) -> tuple[Diagnosis, str]:
         read = failures.diagnose(self.worker, error)  # first, since it frees the memory that anything else may need
