@@ -117,7 +117,7 @@ def test_without_each_name_a_job_trains_the_same_and_is_told_what_it_has_lost(jo
     remove_deepspeed_buffers([f"--port={port}"])
     assert served.status == 0, served.output[-6000:]
     for name, lost in needs.items():
-        run = Run(folder / name, int((folder / name / "status").read_text()), "")
+        run = Run(folder / "without" / name, int((folder / "without" / name / "status").read_text()), "")
         assert run.status == 0, (name, Path(run.folder, "error").read_text())
         assert run.drift(Run(folder / "bare", 0, "")) == 0, name
         notices = run.records(Notice)

@@ -1,7 +1,7 @@
 """renaming.py SCRIPT OPTIONS NAME...: runs a job bare, and then once for each name as if its library had renamed it.
 
 The name is misspelt in the agent, which to the agent is the same and leaves the library whole. Each run is a fork of
-this process, so that the libraries are imported once. It works in a folder called after the name.
+this process, so that the libraries are imported once. It works in the folder without/NAME.
 """
 
 import atexit
@@ -71,5 +71,7 @@ for module in Path("bare/modules").read_text().split():
     if module.startswith(("torch.", "transformers.", "accelerate", "deepspeed")):
         with contextlib.suppress(Exception):
             importlib.import_module(module)
+os.mkdir("without")
+os.chdir("without")
 for name in names:
     run(name)
