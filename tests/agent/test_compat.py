@@ -44,7 +44,8 @@ def test_every_patched_name_is_listed():
     calls = [node for node in NODES if isinstance(node, ast.Call) and len(node.args) > 2]
     patching = ("wrap", "wrapped", "wrap_marked", "replaced", "_hook")
     targets = [call.args[1] for call in calls if ast.unparse(call.func).rpartition(".")[2] in patching]
-    not_foreign = {"before", "weight", "masked", "now", "_inside", "len", "use_cache"}  # the last is only set if there
+    not_foreign = {"before", "weight", "masked", "now", "_inside", "len", "is_running"}
+    not_foreign.add("use_cache")  # it is only set if it is there
     assert {node.value for node in targets if isinstance(node, ast.Constant)} - not_foreign - LISTED == set()
 
 
@@ -80,13 +81,13 @@ SAVING = {"save_strategy": "steps", "save_steps": 1}
 BY_HAND = {**SMALL, "api": True}
 # A job, and the scopes whose names it is run without.
 USERS = {
-    "plain": ("loop_job", BY_HAND, "python torch pytorch"),
+    "plain": ("loop_job", BY_HAND, "python torch pytorch spill"),
     "ddp": ("loop_job", {**BY_HAND, "on": "ddp"}, "distributed ddp"),
     "data_parallel": ("loop_job", {**BY_HAND, "on": "dp"}, "data_parallel"),
     "fsdp1": ("loop_job", {**BY_HAND, "on": "fsdp1"}, "fsdp"),
     "fsdp2": ("loop_job", {**BY_HAND, "on": "fsdp"}, "dtensor"),
     "deepspeed": ("loop_job", {**BY_HAND, "on": "deepspeed", "zero": {"stage": 3}}, "deepspeed"),
-    "trainer": ("trainer_job", {**SMALL, "arguments": SAVING}, "transformers pretrained accelerate"),
+    "trainer": ("trainer_job", {**SMALL, "arguments": SAVING}, "transformers generation pretrained accelerate"),
     "lightning": ("lightning_job", SMALL, "lightning.pytorch lightning.pytorch.loggers"),
     "composer": ("composer_job", SMALL, "composer"),
     "others": ("loop_job", BY_HAND, "builds bitsandbytes wandb mlflow tensorboard"),
