@@ -124,7 +124,8 @@ TABLE: dict[str, tuple[Names, ...]] = {
     "distributed": (
         Names(ON_BATCHES, "torch", "_C._dispatch_get_all_op_names library._scoped_library"),
         Names(ON_BATCHES, "torch._ops:OpOverload", "._schema"),
-        Names(ON_CHECKPOINTS, "torch.distributed:ProcessGroup", "abort _device_types _get_backend"),
+        Names(ON_CHECKPOINTS, "torch.distributed:ProcessGroup", "_device_types _get_backend"),
+        Names((), "torch.distributed:ProcessGroup", "abort"),  # a job cannot call it before torch 2.7
         Names(ON_CHECKPOINTS, "torch.distributed.distributed_c10d", "_world"),
     ),
     "data_parallel": (

@@ -89,9 +89,10 @@ class ActivationMeter:
         self.head = anatomy.head(model)
         self.length = 0  # of the longest batch that was weighed
         self._first = memories[0]
-        self._homes = {module: _home(module, memories) for module in (*self.blocks, self.head) if module is not None}
+        self._weighed = self.blocks or [model]
+        self._homes = {each: _home(each, memories) for each in (*self._weighed, self.head) if each is not None}
         width = max((4 if not p.is_floating_point() else p.element_size() for p in model.parameters()), default=4)
-        kept = [width * _widths(block) for block in self.blocks or [model]]
+        kept = [width * _widths(block) for block in self._weighed]
         self._logits = 0 if self.head is None else LOGIT_BYTES * max(anatomy.matrix_shape(self.head), default=0)
         self.appetite = Appetite(sum(kept), max(kept), sum(kept) / 16, self._logits)
 
@@ -128,8 +129,11 @@ class ActivationMeter:
             if block in before and block not in kept and (memory := self._memory(block)):
                 kept[block] = memory.allocated() + tier.spilled[memory.where] - before[block]
 
-        handles = [block.register_forward_pre_hook(start) for block in self.blocks]
-        handles += [block.register_forward_hook(end, prepend=True) for block in self.blocks]
+        hooked = [
+            block for block in self._weighed if not isinstance(block, torch.jit.ScriptModule)
+        ]  # it takes no hooks
+        handles = [block.register_forward_pre_hook(start) for block in hooked]
+        handles += [block.register_forward_hook(end, prepend=True) for block in hooked]
         try:
             with self.watching_head():
                 yield
@@ -137,7 +141,7 @@ class ActivationMeter:
             for handle in handles:
                 handle.remove()
             if kept and max(kept.values()) > 0:
-                self.appetite = self.appetite.learned(kept.values(), inputs.values(), len(self.blocks), tokens)
+                self.appetite = self.appetite.learned(kept.values(), inputs.values(), len(self._weighed), tokens)
 
     @contextlib.contextmanager
     def watching_head(self) -> Iterator[None]:

@@ -54,7 +54,8 @@ def watch_for_aborts() -> None:
         note_abort()
         original(*args, **kwargs)
 
-    wrap(distributed.ProcessGroup, "abort", abort)
+    if hasattr(distributed.ProcessGroup, "abort"):
+        wrap(distributed.ProcessGroup, "abort", abort)
 
 
 @contextlib.contextmanager
