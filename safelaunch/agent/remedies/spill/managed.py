@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from safelaunch.agent.remedies import allocator
 from safelaunch.core.allocator import options_in_force
@@ -17,6 +18,7 @@ from safelaunch.core.ladder import ROOM_BELOW
 from safelaunch.watch import process
 
 _ATTACH_GLOBAL = 1
+_MOST_FAILURES = 4
 
 
 def is_available() -> bool:
@@ -83,6 +85,25 @@ class Pool:
             self._pool = None
             torch.cuda.empty_cache()
         self._set_cap(self._cap() - self._share)
+
+
+class Hopeless(dict[Any, list[int]]):
+    """These operations keep ending up in managed memory, as a growing cache does, each with the sizes that did.
+
+    They go there at once, since a failure waits for the card, empties the allocator's cache and may print a warning.
+    """
+
+    def note(self, operation: Any, args: Any) -> None:
+        self.setdefault(operation, []).append(sum(tensor.numel() for tensor in _on_cards(args)))
+
+    def card_for(self, operation: Any, args: Any) -> torch.device | None:
+        sizes = self.get(operation, [])
+        tensors = _on_cards(args) if len(sizes) >= _MOST_FAILURES else []
+        return tensors[0].device if tensors and sum(tensor.numel() for tensor in tensors) >= min(sizes) else None
+
+
+def _on_cards(args: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor) and leaf.is_cuda]
 
 
 @functools.cache

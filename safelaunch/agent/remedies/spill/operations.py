@@ -64,6 +64,7 @@ class Spill(TorchDispatchMode):
         self._patches = contextlib.ExitStack()
         self._lock = threading.RLock()
         self._results: list[TensorWeakRef] = []  # the graphs are behind them
+        self._hopeless, self._managed_calls = managed.Hopeless(), 0
         self._short: set[torch.device] = set()
         self._unread = self._largest = self._interval = 0.0
         self._most_results, self._has_products = _MOST_RESULTS, False
@@ -91,6 +92,7 @@ class Spill(TorchDispatchMode):
         self._leave()
         self._patches.close()
         self._results, self._short, self._has_products = [], set(), False
+        self._hopeless.clear()
 
     def _leave(self) -> None:
         self._step_aside()
@@ -134,7 +136,15 @@ class Spill(TorchDispatchMode):
             return NotImplemented  # a subclass such as DTensor comes back with the plain operations that it is made of
         self._has_products |= operation.overloadpacket in _PRODUCTS
         prepare = _preparation(operation)
-        result = call() if prepare is None else self._repeated(call, prepare(self, operation, args, kwargs or {}))
+        if prepare is None:
+            result = call()
+        elif self._hopeless and (card := self._hopeless.card_for(operation, args)):
+            result = self._in_managed_memory(call, card)
+        else:
+            before = self._managed_calls
+            result = self._repeated(call, prepare(self, operation, args, kwargs or {}))
+            if self._managed_calls > before:
+                self._hopeless.note(operation, args)
         if not operation.is_view:
             self._note(result)
         return result
@@ -207,8 +217,7 @@ class Spill(TorchDispatchMode):
                         continue
                 if memory.name == "cpu" or not (managed.is_available() and self._is_passing()):
                     raise
-            with self._lock:
-                return self._in_managed_memory(call, memory.where)
+            return self._in_managed_memory(call, memory.where)
 
     def _is_passing(self) -> bool:
         """The first step of a sharded optimizer makes its state, which only a relaunch can put in another place."""
@@ -216,12 +225,13 @@ class Spill(TorchDispatchMode):
         return not (status and status.is_sharded and self.worker.phase == "optimizer" and not status.step)
 
     def _in_managed_memory(self, call: Callable[[], Any], card: torch.device) -> Any:
-        pool, toll = self.pools.get(card) or self.pools.setdefault(card, managed.Pool(card)), self.toll
-        toll.phase, toll.managed_since = toll.phase or self.worker.phase, toll.managed_since or time.perf_counter()
-        before = pool.size
-        with pool.in_use():
-            result = call()
-        toll.managed += max(pool.size - before, not toll.managed)
+        with self._lock:
+            pool, toll = self.pools.get(card) or self.pools.setdefault(card, managed.Pool(card)), self.toll
+            toll.phase, toll.managed_since = toll.phase or self.worker.phase, toll.managed_since or time.perf_counter()
+            before, self._managed_calls = pool.size, self._managed_calls + 1
+            with pool.in_use():
+                result = call()
+            toll.managed += max(pool.size - before, not toll.managed)
         return result
 
     def _exhausted(self, error: Exception) -> device.Host | None:
