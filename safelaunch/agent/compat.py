@@ -101,6 +101,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names(("spill",), "torch._dynamo.eval_frame", "_callback_from_stance"),
         Names(("spill",), "torch._ops:OpOverload", "._schema"),
         Names(("spill",), "torch.utils._python_dispatch", "TorchDispatchMode"),
+        Names(("spill",), "torch.nn:Module", "._forward_pre_hooks ._forward_hooks ._backward_hooks"),
         Names((), "torch._C", "_cuda_customAllocator"),
     ),
     "builds": (Names(("build_locks",), "torch.utils.file_baton:FileBaton", "try_acquire release"),),

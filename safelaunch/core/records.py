@@ -261,6 +261,16 @@ class Spilled:
 
 
 @immutable
+class Checked:
+    """The gradient under some rungs was compared with that of the same batch run whole."""
+
+    step: int
+    rungs: tuple[str, ...]
+    error: float  # the distance between the two, over the size of the true one
+    passed: bool
+
+
+@immutable
 class Lossy:
     """This record says that the training changed. One such record makes the run inexact."""
 
@@ -348,6 +358,6 @@ class Stack:
 
 RECORDS = (
     *(RunStarted, AttemptStarted, Sample, AttemptEnded, Decision, RunEnded),
-    *(Hello, Training, Progress, Failure, Measured, Treated, Spilled, Lossy, Saved, Forecast, Notice, Trained),
+    *(Hello, Training, Progress, Failure, Measured, Treated, Spilled, Checked, Lossy, Saved, Forecast, Notice, Trained),
     *(Exited, Reaped, BuildLock, Stack),
 )

@@ -15,8 +15,7 @@ _BUCKETS = {"reduce_bucket_size": 5e8, "allgather_bucket_size": 5e8}
 _STAGE_3_BUCKETS = {
     "stage3_prefetch_bucket_size": 5e7,
     "stage3_max_live_parameters": 1e9,
-    "stage3_max_reuse_distance": 1e9,
-}
+}  # stage3_max_reuse_distance stays: with a small one, weights are still in flight when a script exports them
 _ON_HOST = {"device": "cpu", "pin_memory": False}
 
 

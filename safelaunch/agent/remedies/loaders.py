@@ -20,6 +20,7 @@ def apply(worker: Worker) -> None:
             loader.prefetch_factor = 1  # a stream is divided among the workers, so their number decides its order
             worker.tell("a streamed dataset keeps its loader workers, which fetch less ahead instead")
         elif most < loader.num_workers:
+            most = max(most, 1) if loader.persistent_workers else most
             loader.num_workers, loader.timeout = most, loader.timeout if most else 0  # only workers can time out
             worker.in_force["loader_workers"] = most
         return original(loader)

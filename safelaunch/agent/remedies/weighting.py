@@ -89,7 +89,8 @@ def probe(
 
     trim_error = abs(short - first) / scale if trimmed < sample.length and math.isfinite(short + first) else math.inf
     *errors, trim_error = agree([*map(error, RULES), trim_error])
-    tolerance = 5e-3 if dtypes & {torch.float16, torch.bfloat16} or _uses_tf32(model, losses[0]) else 2e-5
+    kind = torch.as_tensor(losses[0]).device.type
+    tolerance = 5e-3 if dtypes & {torch.float16, torch.bfloat16} or uses_tf32(model, kind) else 2e-5
     best = min(errors)
     if changed:
         return Weighting(prior, False, f"each forward changes the model's `{changed[0]}`")
@@ -100,9 +101,9 @@ def probe(
     return Weighting(rule, trim_error <= tolerance)
 
 
-def _uses_tf32(model: nn.Module, loss: Any) -> bool:
+def uses_tf32(model: nn.Module, kind: str) -> bool:
     """cuDNN does by default. The older switches raise when they are read after the newer ones were set."""
-    if not getattr(loss, "is_cuda", False):
+    if kind != "cuda":
         return False
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     kinds = {"conv": nn.modules.conv._ConvNd, "rnn": nn.RNNBase}

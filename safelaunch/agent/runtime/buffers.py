@@ -44,6 +44,9 @@ class BufferCopies:
     def _by_address(self) -> dict[int, torch.Tensor]:
         return {live.data_ptr(): kept for live, kept in zip(self._live, self._at_step)}
 
+    def has(self, value: object) -> bool:
+        return type(value) is torch.Tensor and self.as_at_step(value) is not value
+
     def note_step(self) -> None:
         _copy(self._at_step, self._live)
 
@@ -52,7 +55,8 @@ class BufferCopies:
 
     def as_at_step(self, tensor: torch.Tensor) -> torch.Tensor:
         """A buffer as the last step left it, and any other tensor as it is."""
-        kept = self._by_address.get(tensor.data_ptr()) if type(tensor) is torch.Tensor else None
+        is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+        kept = self._by_address.get(tensor.data_ptr()) if is_dense else None
         return kept if kept is not None and (kept.shape, kept.dtype) == (tensor.shape, tensor.dtype) else tensor
 
     def back_to_batch(self) -> None:

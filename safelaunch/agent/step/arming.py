@@ -39,6 +39,7 @@ class Kind:
     tally: Tally = field(default_factory=lambda: Tally(time.perf_counter()))
     trains: bool = False  # it belongs to a step, and so stays armed until that has ended
     is_treated: bool = False
+    is_quiet: bool = False  # it is our own work, and is expected to spill
     has_failed: bool = False  # while it was not armed, perhaps because it is compiled
 
 
@@ -100,6 +101,9 @@ class Arming:
         kind.has_failed = True
         self._begin(kind, sizes, on_overflow, eager=True)
         return True
+
+    def at_once(self, kind: Kind) -> None:
+        self._begin(kind, {}, nothing, eager=True)
 
     def _begin(self, kind: Kind, sizes: Sizes, on_overflow: Callable[[bool], None], *, eager: bool) -> None:
         assert self.spill
@@ -180,7 +184,7 @@ class Arming:
             for each in [each for each in self._pools if not each[0].live()]:
                 self._pools.remove(each)
                 each[0].give_back()
-            for work in works:
+            for work in (work for work in works if not work.kind.is_quiet):
                 self._learn(work, is_whole=not spill.has_given_way)
 
     def _learn(self, work: _Work, *, is_whole: bool) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from safelaunch.agent.runtime.patching import nothing, replaced, wrap
+from safelaunch.agent.runtime.sketch import Sketch
 from safelaunch.agent.runtime.worker import Worker
 
 
@@ -17,6 +18,7 @@ from safelaunch.agent.runtime.worker import Worker
 class _State:
     weight: float | None = None  # None: as the caller wants it
     before: Callable[[], None] = nothing
+    sketch: Sketch | None = None  # takes the gradients in the parameters' place
     running: bool = False
     reentered: bool = False  # reentrant checkpointing, under which a weight may accumulate twice in one pass
 
@@ -26,6 +28,10 @@ state = _State()
 
 def install(worker: Worker) -> None:
     def backward(original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+        if state.sketch:
+            roots = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+            with state.sketch.diverting(roots), replaced(state, "running", True):
+                return original(tensors, *args, **kwargs)
         if state.running:
             state.reentered = True
             return original(tensors, *args, **kwargs)
@@ -65,4 +71,11 @@ def _is_masked(worker: Worker) -> bool:
 @contextlib.contextmanager
 def weighted(weight: float, before: Callable[[], None] = nothing) -> Iterator[None]:
     with replaced(state, "weight", weight), replaced(state, "before", before):
+        yield
+
+
+@contextlib.contextmanager
+def sketched(sketch: Sketch) -> Iterator[None]:
+    """To the adapters it is a trial like any other, with a weight of nought."""
+    with weighted(0), replaced(state, "sketch", sketch):
         yield

@@ -18,6 +18,7 @@ from safelaunch.agent.runtime import anatomy
 from safelaunch.agent.runtime.batch import Batch
 from safelaunch.agent.runtime.patching import nothing, replaced
 from safelaunch.agent.runtime.rng import Draws
+from safelaunch.agent.step.check import Checker
 from safelaunch.agent.step.planner import BatchPlanner, Control, LossOf
 from safelaunch.core import cost
 from safelaunch.core.rungs import PLAIN, SWITCHES, Capability, Treatment
@@ -29,6 +30,7 @@ class Executor:
     def __init__(self, site: Site, control: Control) -> None:
         self.site, self.worker, self.status, self.strategy = site, site.worker, site.status, site.strategy
         self.planner, self.truncation = BatchPlanner(site, control), Truncation(site)
+        self.checker = Checker(self)
 
     def runs_freely(self, inputs: Any) -> bool:
         """Far from the limit, a training batch is no pass: nothing is noted for a redo."""
@@ -107,6 +109,8 @@ class Pass:
         if not self.planner.evaluating:
             self.executor.truncation.count(self.batch)
         self.planner.plan(self.batch, self.loss_of)
+        if self.planner.treatment != PLAIN and not self.planner.evaluating:
+            self.executor.checker.before_treating(self.batch, self.loss_of)
         if self.planner.treatment != PLAIN:
             return self.treated(self.planner.treatment)
         with self.planner.observing(self.batch.shape):

@@ -70,7 +70,10 @@ class Interceptor:
                 run()
 
         if last:
-            _Backward(last, run_treated, [roots] if isinstance(roots, torch.Tensor) else roots, simple).finish()
+            roots = [roots] if isinstance(roots, torch.Tensor) else roots
+            if self.planner.traces.is_watching and last.is_bypassed([root.grad_fn for root in roots]):
+                self.planner.traces.reason = "the loss uses more of the model than the outputs of its last call"
+            _Backward(last, run_treated, roots, simple).finish()
         else:
             run_treated()
             self.planner.prove()
@@ -158,6 +161,13 @@ class _Forward(Pass):
         for node, places in self.ends.items():
             node.register_prehook(functools.partial(_note, self.arrived, places, room))
         return self
+
+    def is_bypassed(self, roots: list[Any]) -> bool:
+        """The script's loss reaches into this forward by another way than its outputs, such as a global list."""
+        inner = {node for node in graph.behind(list(self.ends)) if not hasattr(node, "variable")} - self.ends.keys()
+        is_behind = any(getattr(leaf, "requires_grad", False) for leaf in outputs.leaves(self.batch.inputs))
+        shared = (node for node in graph.behind(roots, until=self.ends) if node in inner)
+        return is_behind or any(not all(hasattr(each, "variable") for each in graph.following(node)) for node in shared)
 
     def keep_outer_gradients(self, roots: list[Any]) -> bool:
         """Keeps those from the script's own loss. False where running the model again would not give it all."""

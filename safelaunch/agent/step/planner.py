@@ -17,6 +17,7 @@ from safelaunch.agent.runtime.appointment import Appointment
 from safelaunch.agent.runtime.batch import Batch
 from safelaunch.agent.step import backward
 from safelaunch.agent.step.arming import Kind, arming_of
+from safelaunch.agent.step.trace_watch import TraceWatch
 from safelaunch.core import cost, interruptions, ladder
 from safelaunch.core.in_place import Situation
 from safelaunch.core.memory import Budget, Footprint, Shape
@@ -74,6 +75,8 @@ class BatchPlanner:
         self.unprepared: Any = None  # the inputs in hand, if nothing was noted for a redo
         self._too_dear: tuple[Shape, Treatment] | None = None  # a batch that has spilled
         self._is_due = False
+        self.spilled_tokens = 0  # of a batch that has got through whole, if that is why there is a budget
+        self.traces = TraceWatch(site)
         self.appointment: Appointment | None = None  # under lockstep, to change the remedy on all ranks at once
 
     @property
@@ -132,10 +135,23 @@ class BatchPlanner:
                 self.shape = replace(self.shape, longest=longest)
                 self._find_weighting(batch, loss_of)
                 self._choose(batch)
-        if "spill" in self.status.can:
-            self.arming.before(self.kind, batch.inputs, functools.partial(self._note_overflow, shape, self.treatment))
+        self.arm(batch)
         if held:
             self.worker.write(Measured(held, shape, self.worker.offered(self.status.can)))
+
+    def arm(self, batch: Batch) -> None:
+        if "spill" in self.status.can:
+            told = functools.partial(self._note_overflow, batch.shape, self.treatment)
+            self.arming.before(self.kind, batch.inputs, told)
+
+    def drop(self, name: Capability, why: str, batch: Batch) -> None:
+        """A rung that would change the training, for a batch that can spill instead."""
+        self.worker.tell(f"{name} is not used: {why}")
+        if name == "micro_batch" and self.weighting:
+            self.weighting = replace(self.weighting, inexact=why)
+        else:
+            self.unable.add(name)
+        self._choose(batch)
 
     @property
     def kind(self) -> Kind:
@@ -148,6 +164,7 @@ class BatchPlanner:
         return self._kinds[key]
 
     def _note_overflow(self, shape: Shape, treatment: Treatment, is_too_dear: bool) -> None:
+        self.traces.is_wanted = True
         if is_too_dear:
             self._too_dear = shape, treatment
             if self.appointment:
@@ -160,6 +177,12 @@ class BatchPlanner:
         self._too_dear = None
         if not shape.tokens:  # it was asked for twice
             return
+        self.spilled_tokens = max(self.spilled_tokens, shape.tokens * (treatment == PLAIN))
+        if self.strategy.agree([bool(why := self.traces.found())])[0]:
+            why = why or "a pass leaves traces on another rank"
+            self.worker.tell(f"batches go on spilling, and are neither split nor recomputed: {why}")
+            self.weighting = weighting.Weighting(self.prior, False, why)
+            self.unable |= {"checkpointing", "chunked_loss", "offload"}
         self._find_weighting(batch, loss_of)
         fitted = self.fitted if self.fitted and self.fitted.tokens < shape.tokens else None
         failure = foreseen(self.site, "eval" if self.evaluating else "forward", self.control.footprint())
@@ -214,7 +237,7 @@ class BatchPlanner:
             if strategy.lockstep or isinstance(error, peers.CollectiveInPass):
                 raise
             if self._is_exhaustion(self._diagnose(error)[0]):  # that says nothing about the loss
-                self._let_go(error)
+                self.let_go(error)
                 return
             found = weighting.Weighting(self.prior, False, f"a trial split failed ({error!r:.200})")
         self.weighting = found
@@ -226,6 +249,8 @@ class BatchPlanner:
         meter, stack = self.site.meter, contextlib.ExitStack()
         if shape.length >= 1.5 * meter.length and not (self.strategy.compiled or self.evaluating):
             stack.enter_context(meter.weighing(shape.tokens, shape.length))
+        self.traces.before_forward()
+        stack.callback(self.traces.look)
         # A pass that fails would leave the heap at the cap and in pieces, where its redo could not get by.
         will_fail = self._room < math.inf and self._plain_demand(shape) > cost.HEAP_WASTE * self._room
         if will_fail and self._may_return_memory(self.status.can):
@@ -254,6 +279,7 @@ class BatchPlanner:
     def prove(self) -> None:
         """The batch in hand has got through backward."""
         self._undone = 0
+        self.traces.after_backward()
         if self.treatment != PLAIN:
             self._proven.update(self.treatment.rungs)
         elif (self.fitted is None or self.shape.tokens > self.fitted.tokens) and not self.arming.has_overflowed():
@@ -274,7 +300,7 @@ class BatchPlanner:
         if not self._is_exhaustion(diagnosis):
             decision = now.after_error(self.treatment, self._proven) if diagnosis.kind == "error" else None
             if decision:
-                self._let_go(error)
+                self.let_go(error)
                 failures.record(worker, error, failure)
             if not (decision and redoable) or self._undone == 2:
                 raise error
@@ -283,7 +309,7 @@ class BatchPlanner:
             self._choose(batch)
             return
 
-        self._let_go(error)
+        self.let_go(error)
         if not self.strategy.lockstep:
             self.shape = batch.counted_shape
         if redoable:
@@ -323,7 +349,7 @@ class BatchPlanner:
     def _is_exhaustion(self, diagnosis: Diagnosis) -> bool:
         return diagnosis.kind == "device_oom" or (diagnosis.kind == "host_oom" and self.strategy.memory.name == "cpu")
 
-    def _let_go(self, error: BaseException) -> None:
+    def let_go(self, error: BaseException) -> None:
         """The traceback holds the activations, and so does the autograd engine until it has run again."""
         failures.detach(error)
         torch.clear_autocast_cache()  # its casts belong to the graph that failed

@@ -99,6 +99,9 @@ class Strategy:
         """Around the forward and backward of one part."""
         return contextlib.nullcontext()
 
+    def backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
+
     def hold(self, module: nn.Module) -> None:
         """The module will be called several times for one backward."""
 

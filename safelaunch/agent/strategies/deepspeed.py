@@ -72,6 +72,9 @@ class ZeroStrategy(Strategy):
                 parameter.ds_persist = True
                 self._held.append(parameter)
 
+    def backward(self, loss: torch.Tensor) -> None:
+        self.engine.backward(loss)
+
     def release(self) -> None:
         while self._held:
             self._held.pop().ds_persist = False

@@ -19,6 +19,7 @@ from safelaunch.agent.runtime import rng
 from safelaunch.agent.runtime.batch import Batch
 from safelaunch.agent.runtime.patching import nothing, replaced
 from safelaunch.agent.runtime.worker import Worker
+from safelaunch.agent.step import backward
 from safelaunch.agent.step.inference import Inference
 from safelaunch.agent.step.replicas import ReplicaInterceptor
 
@@ -83,7 +84,8 @@ class TrainerLoop(Loop):
         """A subclass may count tokens or collect metrics in each pass."""
         tallies = {k: v for k, v in vars(self.trainer).items() if k.startswith("_") and isinstance(v, (dict, int))}
         with contextlib.ExitStack() as stack:
-            stack.enter_context(replaced(self.trainer.accelerator, "backward", nothing))
+            if not backward.state.sketch:
+                stack.enter_context(replaced(self.trainer.accelerator, "backward", nothing))
             for name, value in tallies.items():
                 stack.enter_context(replaced(self.trainer, name, mapped(value, lambda leaf: leaf)))
             yield
