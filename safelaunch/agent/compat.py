@@ -102,6 +102,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names(("spill",), "torch._ops:OpOverload", "._schema"),
         Names(("spill",), "torch.utils._python_dispatch", "TorchDispatchMode"),
         Names((), "torch._C", "_cuda_customAllocator"),
+        Names((), "torch.utils.checkpoint:_CheckpointFrame", "save_inputs"),
     ),
     "builds": (Names(("build_locks",), "torch.utils.file_baton:FileBaton", "try_acquire release"),),
     "pytorch": (

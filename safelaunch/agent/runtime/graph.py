@@ -24,22 +24,29 @@ def following(node: Any) -> list[Any]:
     return [each for each, _ in node.next_functions]
 
 
-def hook_saved(node: Any, pack: Any, unpack: Any, unless: Callable[[Any], bool] = lambda _: False) -> None:
-    """Hands the node's saved tensors to `pack`. Where torch shows one beforehand, `unless` may leave it alone."""
+def saved_by(node: Any) -> Iterator[Any]:
     for name in _saved_names(node.__class__):
-        with interruptions.suppress(RuntimeError):  # freed already
+        try:
             saved = getattr(node, name)
-            for each in saved if isinstance(saved, tuple) else (saved,):
-                with interruptions.suppress(RuntimeError):  # or held by other hooks
-                    shown = None if getattr(each, "unpack_hook", None) else getattr(each, "data", None)
-                    if shown is None or not unless(shown):
-                        each.register_hooks(pack, unpack)
+        except RuntimeError as error:  # freed already
+            interruptions.pass_on(error)
+        else:
+            yield from saved if isinstance(saved, tuple) else (saved,)
+
+
+def hook(saved: Any, pack: Any, unpack: Any, unless: Callable[[Any], bool] = lambda _: False) -> None:
+    """Hands one saved tensor to `pack`. Where torch shows it beforehand, `unless` may leave it alone."""
+    with interruptions.suppress(RuntimeError):  # freed already, or held by other hooks
+        shown = None if getattr(saved, "unpack_hook", None) else getattr(saved, "data", None)
+        if shown is None or not unless(shown):
+            saved.register_hooks(pack, unpack)
 
 
 def empty(nodes: Iterator[Any]) -> None:
     """Frees what a graph has saved, though the script's variables keep the graph itself alive."""
     for node in nodes:
-        hook_saved(node, lambda _: None, lambda _: None)
+        for saved in saved_by(node):
+            hook(saved, lambda _: None, lambda _: None)
 
 
 @functools.cache

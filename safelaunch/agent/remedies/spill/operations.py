@@ -81,6 +81,7 @@ class Spill(TorchDispatchMode):
         enter(wrapped(torch.UntypedStorage, "resize_", lambda resize, *args: self._repeated(lambda: resize(*args))))
         enter(wrapped(torch.nn.DataParallel, "parallel_apply", self._on_each_card))
         enter(wrapped(sys.modules["torch._dynamo.eval_frame"], "_callback_from_stance", self._give_way))
+        enter(self.saved.finding_checkpoints())
         if eager:
             enter(torch.compiler.set_stance("force_eager"))
         if memories[0].name == "cpu" and cap.current() and "allocator" in self.worker.policy.ladder:

@@ -6,14 +6,17 @@ a job with room keeps its checks on writes in place, its own saved-tensor hooks 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 
 from safelaunch.agent.runtime import device, graph, tier
+from safelaunch.agent.runtime.patching import wrapped
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.core.ladder import ROOM_BELOW
 
@@ -51,6 +54,7 @@ class SavedTensors:
         """`locked` runs an allocation, and makes room for it if need be."""
         self._worker, self._locked = worker, locked
         self._blocks: weakref.WeakValueDictionary[int, _Block] = weakref.WeakValueDictionary()  # the oldest first
+        self._checkpointed: list[weakref.ref[Any]] = []
 
     def take_over(self, tensors: Iterable[torch.Tensor]) -> None:
         """Those in the graphs behind these tensors."""
@@ -61,8 +65,22 @@ class SavedTensors:
                 node.metadata[_VISITED] = True
                 nodes.append(node)
                 waiting += graph.following(node)
-        for node in sorted(nodes, key=lambda node: node._sequence_nr()):
-            graph.hook_saved(node, self._pack, self._unpack, unless=_stays)
+        found = [frame for reference in self._checkpointed if (frame := reference())]
+        self._checkpointed = []
+        inputs = [each for frame in found for each in frame.saved_args if hasattr(each, "register_hooks")]
+        nodes.sort(key=lambda node: node._sequence_nr())
+        for saved in (*inputs, *(each for node in nodes for each in graph.saved_by(node))):
+            graph.hook(saved, self._pack, self._unpack, unless=_stays)
+
+    def finding_checkpoints(self) -> contextlib.AbstractContextManager[None]:
+        """Newer releases keep the inputs of a checkpointed block outside the graph."""
+
+        def save_inputs(original: Callable[..., None], frame: Any, *args: Any) -> None:
+            original(frame, *args)
+            self._checkpointed.append(weakref.ref(frame))
+
+        self._checkpointed, kind = [], getattr(torch.utils.checkpoint, "_CheckpointFrame", None)
+        return wrapped(kind, "save_inputs", save_inputs) if hasattr(kind, "save_inputs") else contextlib.nullcontext()
 
     def _pack(self, tensor: torch.Tensor) -> Any:
         if _stays(tensor):
