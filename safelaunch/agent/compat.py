@@ -103,6 +103,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names(("spill",), "torch.utils._python_dispatch", "TorchDispatchMode"),
         Names(("spill",), "torch.nn:Module", "._forward_pre_hooks ._forward_hooks ._backward_hooks"),
         Names((), "torch._C", "_cuda_customAllocator"),
+        Names((), "torch.utils.checkpoint:_CheckpointFrame", "save_inputs"),
     ),
     "builds": (Names(("build_locks",), "torch.utils.file_baton:FileBaton", "try_acquire release"),),
     "pytorch": (
