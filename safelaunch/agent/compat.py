@@ -92,6 +92,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names(("memory_limit",), "torch.cuda", "_lazy_call set_device"),
         Names(("other_models",), "torch.nn:Module", "__setstate__ _replicate_for_data_parallel"),
         Names((), "torch.utils.data.dataloader:_BaseDataLoaderIter", "._dataset"),
+        Names(ALL, "torch.utils.data.dataloader:_SingleProcessDataLoaderIter", "._dataset_fetcher"),
     ),
     "spill": (
         Names(("spill",), "torch._C", "_len_torch_dispatch_stack _pop_torch_dispatch_stack _DisableTorchDispatch"),

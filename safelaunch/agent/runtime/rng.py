@@ -96,6 +96,12 @@ def restore(state: dict[str, Any], loader: Any = None) -> None:
             generator.set_state(saved.clone())
 
 
+def are_alike(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Of the host's generators."""
+    others = (_fingerprint(first.get(name)) == _fingerprint(second.get(name)) for name in ("python", "numpy"))
+    return bool(first["cpu"].equal(second["cpu"])) and all(others)
+
+
 def _is_own(state: dict[str, Any]) -> bool:
     """One that names no rank is a framework's own, or was saved by version 0.1."""
     return state.get("rank") in (None, identity.place()[0])
