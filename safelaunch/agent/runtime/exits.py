@@ -68,6 +68,8 @@ class _Ending:
     def record(self, status: int | None, error: BaseException | None = None) -> None:
         if self.done or os.getpid() != self.pid:
             return
+        if not (status or error) and self.worker.before_success:
+            self.worker.before_success()
         self.done = True
         uncaught = isinstance(error, Exception)
         if error is not None and uncaught:

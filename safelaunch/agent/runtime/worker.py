@@ -82,6 +82,7 @@ class Worker:
         self.phase: Phase | None = "load"
         self.moves = 0
         self.last_step: int | None = None  # of a hand-written loop, which has no end that would record it
+        self.before_success: Callable[[], None] | None = None  # may ask for a restart instead
         self.is_spilling = False  # spill is armed
         self.adopted = False  # a framework's adapter has the loop in hand
         self._told: set[str] = set()

@@ -138,6 +138,11 @@ class Strategy:
             buffers = {name: buffer(each) for name, each in anatomy.lasting_buffers(self.model).items()}
             tensors.save_whole(path, buffers, self._named, optimizers)
 
+    def load_weights(self, path: Path) -> None:
+        """Of a checkpoint that has been loaded before."""
+        if not self.sharded:
+            tensors.load_whole(path, self.model, self._named, [])
+
     def load(self, path: Path) -> None:
         tensors.load_whole(path, self.model, self._named, self.optimizers)
 

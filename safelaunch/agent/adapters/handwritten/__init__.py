@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -35,6 +36,7 @@ class LoopFinder:
         schedulers = torch.optim.lr_scheduler
         for kind in (torch.optim.Optimizer, schedulers.LRScheduler, schedulers.ReduceLROnPlateau, torch.amp.GradScaler):
             wrap(kind, "__init__", self._made)
+        wrap(torch, "load", self._load)
         wrap(torch.utils.data.DataLoader, "__iter__", self._iterate)
         wrap(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._fetch)
 
@@ -48,6 +50,12 @@ class LoopFinder:
         if isinstance(made, torch.optim.Optimizer) and is_wanted and not self._looking:
             self._looking = contextlib.ExitStack()
             self._looking.enter_context(wrapped(nn.Module, "__call__", self._call))
+
+    def _load(self, original: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
+        loaded, path = original(f, *args, **kwargs), getattr(f, "name", None) if hasattr(f, "read") else f
+        if isinstance(path, (str, os.PathLike)) and os.path.exists(path):
+            self.seen.newest_load = max(self.seen.newest_load, os.path.getmtime(path))
+        return loaded
 
     def _stop_looking(self) -> None:
         if self._looking:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -20,12 +21,14 @@ from safelaunch.agent.checkpoint import store
 from safelaunch.agent.checkpoint.past import Past, Save, Snapshot
 from safelaunch.agent.loop import Loop
 from safelaunch.agent.remedies import half_weights
-from safelaunch.agent.runtime import rng
+from safelaunch.agent.runtime import anatomy, peers, rng
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.agent.step.inference import Inference
 from safelaunch.agent.step.interceptor import Interceptor
 from safelaunch.agent.step.replicas import ReplicaInterceptor
+from safelaunch.core import receipts
 from safelaunch.core.flags import read_option
+from safelaunch.core.receipts import Receipt
 
 
 class HandwrittenLoop(Loop):
@@ -47,7 +50,7 @@ class HandwrittenLoop(Loop):
         self.loader_random: list[dict[str, Any]] = []  # as each pass over a loader began
         self._inputs: Any = None
         self._registered: Snapshot | None = None
-        self._inside = self._step_is_open = False
+        self._inside = self._step_is_open = self._is_late = False
         self._thread = threading.get_ident()
         self._after_replay = contextlib.ExitStack()
         self.can.offer("split_reruns", unless=self.opaque)
@@ -81,6 +84,13 @@ class HandwrittenLoop(Loop):
         worker, facts, kind = self.worker, self.status.facts, self.strategy.memory.name
         self.withdraw_checkpoints(self._why_not_resumable())
         name, receipt = store.next_loop(worker)
+        first = [anatomy.local(each).detach().flatten()[:8] for each in self.strategy.parameters[-8:]]
+        self._began = rng.digest(first), time.time()
+        if receipt and self._resumes_by_itself(receipt):
+            worker.tell("the script has resumed from a checkpoint of its own, so it is left to that")
+            for group in receipts.signed(worker.folder, name):
+                receipts.withdraw(worker.folder, group[0])
+            self.withdraw_checkpoints("the script resumes by itself")
         receipt = receipt if "resume" in self.can else None
         if "half_weights" in worker.settings and "half_weights" in self.can:
             half_weights.apply(worker, self.strategy.model)
@@ -89,7 +99,19 @@ class HandwrittenLoop(Loop):
             facts["mixed_precision"] = str(torch.get_autocast_dtype(kind)).removeprefix("torch.")
         self.begin(name, receipt.step if receipt else 0, None, receipt.path if receipt else None)
         self.replay = Replay(self, receipt, self.call) if receipt else None
+        if self.replay:
+            worker.before_success = self.recover
         self.root._compiled_call_impl = self._intercept
+
+    def _resumes_by_itself(self, receipt: Receipt) -> bool:
+        """It begins with other weights than last time, and has loaded something that was written since then."""
+        began = receipt.notes.get("began")
+        is_own = bool(began) and began[0] != self._began[0] and self.seen.newest_load > began[1]
+        return bool(peers.largest([is_own], self.strategy.memory.where)[0])
+
+    def notes(self, **position: Any) -> Callable[[], dict[str, Any]]:
+        """`late`: the script's own code has run since the optimizer's step, and may have changed the weights."""
+        return super().notes(began=self._began, late=self._is_late, **position)
 
     def optimizer_begins(self, optimizer: Any) -> None:
         if optimizer in self.strategy.optimizers and not self.replay:
@@ -107,14 +129,14 @@ class HandwrittenLoop(Loop):
         if self.replay:
             if self.forwards >= self.replay.forwards:
                 self._after_replay = self.replay.arrive(self.stateful())
-                self.replay = None
+                self.replay, self.worker.before_success = None, None
             return
         if "resume" in self.can:
             states, loaders = [each.state_dict() for each in self.stateful()], len(self.loader_random)
             self.note_state(rng.capture(), forwards=self.forwards, inputs=self._inputs, loaders=loaders, states=states)
         self._inputs, self.worker.last_step = None, self.status.step + 1
         # The script updates the objects that it registered after the optimizer's step, at a time that we cannot see.
-        self._step_is_open = True
+        self._step_is_open, self._is_late = True, False
         if not api.registered:
             self._close_step()
         self.worker.enter(None)
@@ -141,6 +163,7 @@ class HandwrittenLoop(Loop):
         """At a fetch or a forward. Registered objects are saved and loaded at the first of these after a step."""
         if threading.get_ident() != self._thread:  # one that fetches ahead
             return
+        self._is_late = True
         if self._step_is_open:
             self._close_step()
             self.worker.enter(None)  # the script's own code follows, and only a traceback can tell what it does
@@ -215,6 +238,7 @@ class HandwrittenLoop(Loop):
         return self._registered.states if self._registered else []
 
     def end(self) -> None:
+        self.recover()
         if self._step_is_open:
             self._close_step()
         self.worker.last_step = None

@@ -117,6 +117,8 @@ class Replay:
         rng.restore(self.state.random)
         for each, state in zip(api.registered or (), self.saved["registered"]):
             later.callback(each.load_state_dict, state)
+        if self.receipt.notes.get("late"):  # what the script now does to the weights is in the checkpoint already
+            later.callback(loop.strategy.load_weights, Path(self.receipt.path))
         later.callback(setattr, api, "passing_over", False)
         self.worker.enter(None)
         return later

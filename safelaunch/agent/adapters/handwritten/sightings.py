@@ -14,6 +14,7 @@ class Sightings:
     made: list[weakref.ref[Any]] = field(default_factory=list)
     loader_length: int = 0
     loader_workers: int = 0
+    newest_load: float = 0.0  # when the newest of the files that it has loaded was written
     others_train: bool = False  # an earlier loop had another model, which may still be training
 
     def alive(self, kind: type) -> list[Any]:
