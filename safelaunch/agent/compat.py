@@ -95,7 +95,8 @@ TABLE: dict[str, tuple[Names, ...]] = {
     ),
     "spill": (
         Names(("spill",), "torch._C", "_len_torch_dispatch_stack _pop_torch_dispatch_stack _DisableTorchDispatch"),
-        Names(("spill",), "torch._C", "_push_on_torch_dispatch_stack _storage_Use_Count"),
+        Names(("spill",), "torch._C", "_push_on_torch_dispatch_stack _storage_Use_Count _ForceDispatchKeyGuard"),
+        Names(("spill",), "torch", "_C._dispatch_tls_set_dispatch_key_included inference_mode.__exit__"),
         Names(("spill",), "torch", "UntypedStorage.resize_ UntypedStorage._cdata nn.DataParallel.parallel_apply"),
         Names(("spill",), "torch._C:_functions.MulBackward0", "_sequence_nr _raw_saved_self"),
         Names(("spill",), "torch._dynamo.eval_frame", "_callback_from_stance"),

@@ -64,6 +64,7 @@ class Arming:
         self._works: list[_Work] = []  # since it was armed
         self._kinds: dict[int, Peaks] = {}  # those that were measured before the last reading at rest
         self._fresh: dict[int, Peaks] = {}
+        self._is_nested = False  # the work that begins may be a part of the one in hand
         self._rest: float | None = None
         self._pools: list[tuple[managed.Pool, int]] = []  # with the steps that each has outlived
         self._fetched: defaultdict[int, dict[Hashable, int]] = defaultdict(dict)  # the largest, by loader
@@ -84,7 +85,7 @@ class Arming:
         if inputs is None and not (self._works or self.worker.settings or kind.peaks.may_not_fit({})):
             return
         with self.worker.guard("spill"):
-            if self._works and not (kind.trains or any(work.kind.trains for work in self._works)):
+            if self._works and not (kind.trains or self._is_nested or any(work.kind.trains for work in self._works)):
                 self.close()
             sizes, failed = sizes_of(inputs), self.worker.settings.get("spill", math.inf)
             has_failed = failed <= 1 or (not kind.is_treated and peaks.is_like(sizes, failed))
@@ -114,7 +115,9 @@ class Arming:
     def beside(self, kind: Kind, inputs: Any, on_overflow: Callable[[bool], None] = nothing) -> Iterator[None]:
         """For work that may come in the middle of other work."""
         outer = self.spill.toll if self.spill and self._works else None
+        self._is_nested = self.worker.phase == "eval"
         self.before(kind, inputs, on_overflow)
+        self._is_nested = False
         try:
             yield
         finally:

@@ -130,7 +130,9 @@ def scripted_and_traced():
 
 def compiled():
     graphs = []
-    result = torch.compile(lambda x: x.sin(), backend=lambda graph, _: graphs.append(1) or graph)(torch.ones(2))
+    result = torch.compile(lambda x: x.sin() + torch.ones(2), backend=lambda graph, _: graphs.append(1) or graph)(
+        torch.ones(2)
+    )
     torch._dynamo.reset()
     return result * len(graphs)
 
@@ -180,3 +182,14 @@ def test_with_room_it_changes_nothing(spill, code):
     assert torch.equal(code(), expected)
     spill.disarm()
     assert not torch._C._len_torch_dispatch_stack()
+
+
+def test_it_may_begin_and_end_inside_inference_mode(spill):
+    with torch.inference_mode():
+        armed(spill)
+    failures.append(MemoryError())
+    fragile(layers()(torch.randn(256, 128)).sum())
+    assert spill.toll.moved
+    with torch.inference_mode():
+        spill.disarm()
+    assert torch.ones(2).sum() == 2

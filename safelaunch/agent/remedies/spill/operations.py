@@ -21,7 +21,7 @@ from torch.utils.weak import TensorWeakRef
 from safelaunch.agent.remedies import allocator
 from safelaunch.agent.remedies.spill import managed
 from safelaunch.agent.remedies.spill.saved import SavedTensors
-from safelaunch.agent.runtime import device, failures, graph, rng
+from safelaunch.agent.runtime import device, failures, graph, modes, rng
 from safelaunch.agent.runtime.patching import nothing, wrapped
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.core.records import Phase
@@ -81,12 +81,13 @@ class Spill(TorchDispatchMode):
         enter(wrapped(torch.UntypedStorage, "resize_", lambda resize, *args: self._repeated(lambda: resize(*args))))
         enter(wrapped(torch.nn.DataParallel, "parallel_apply", self._on_each_card))
         enter(wrapped(sys.modules["torch._dynamo.eval_frame"], "_callback_from_stance", self._give_way))
+        enter(wrapped(torch._C, "_ForceDispatchKeyGuard", modes.forcing_keys))
         enter(self.saved.finding_checkpoints())
         if eager:
             enter(torch.compiler.set_stance("force_eager"))
         if memories[0].name == "cpu" and cap.current() and "allocator" in self.worker.policy.ladder:
             enter(allocator.applied())  # or what is freed would leave only holes in the heap
-        _restack(lambda modes: [self, *modes])  # at the bottom, since the script's own may end before it does
+        modes.add(self)
         self.worker.is_spilling = True
 
     def disarm(self) -> None:
@@ -96,11 +97,8 @@ class Spill(TorchDispatchMode):
         self._hopeless.clear()
 
     def _leave(self) -> None:
-        self._step_aside()
+        modes.remove(self)
         self.worker.is_spilling = False
-
-    def _step_aside(self) -> None:
-        _restack(lambda modes: [mode for mode in modes if mode is not self])
 
     def _give_way(self, original: Callable[[Any], Any], callback: Any) -> Any:
         """Under a mode, torch would not compile."""
@@ -112,7 +110,8 @@ class Spill(TorchDispatchMode):
 
     def _on_each_card(self, original: Callable[..., Any], wrapper: Any, replicas: Sequence[Any], *given: Any) -> Any:
         def run(replica: Any, /, *args: Any, **kwargs: Any) -> Any:
-            _restack(lambda modes: [*modes, self] if self.worker.is_spilling and self not in modes else modes)
+            if self.worker.is_spilling:
+                modes.add(self)
             return replica(*args, **kwargs)
 
         return original(wrapper, [functools.partial(run, replica) for replica in replicas], *given)
@@ -127,7 +126,7 @@ class Spill(TorchDispatchMode):
                 self._take_over(None)
         for node in graph.behind([each.grad_fn for each in self._alive()]) if self._has_products else ():
             if node.name().startswith(("ProdBackward", "CumprodBackward")):
-                node.register_prehook(lambda _: self._step_aside())  # the engine puts it back after the node
+                node.register_prehook(lambda _: modes.remove(self))  # the engine puts it back after the node
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = functools.partial(operation, *args, **(kwargs or {}))
@@ -242,12 +241,6 @@ class Spill(TorchDispatchMode):
         card = re.search(r"GPU (\d+)", str(error))
         where = torch.device("cuda", int(card[1])) if card else torch.device("cpu")
         return next((memory for memory in self.memories if memory.where == where), None)
-
-
-def _restack(change: Callable[[list[Any]], list[Any]]) -> None:
-    modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
-    for mode in change(modes[::-1]):
-        torch._C._push_on_torch_dispatch_stack(mode)
 
 
 Preparation = Callable[[Spill, Any, Any, dict[str, Any]], Callable[[], None]]
