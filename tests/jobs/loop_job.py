@@ -225,7 +225,7 @@ for epoch in range(chosen.epochs):
         if not (chosen.api and safelaunch.replaying()):
             common.note(chosen, "step", step=step, loss=seen, syncs=common.syncs())
             common.leak(chosen)
-    if chosen.epochs > 1 and not common.RANK:
+    if chosen.epochs > 1 and not common.RANK and chosen.on != "fsdp1":  # which frees the weight between steps
         torch.save(step + plain.head.weight.detach(), Path(chosen.out, f"epoch-{epoch}.pt"))
         torch.save(step + plain.head.weight.detach(), Path(chosen.out, "draft"))
         os.replace(Path(chosen.out, "draft"), Path(chosen.out, f"renamed-{epoch}.pt"))
