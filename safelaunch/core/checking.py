@@ -11,7 +11,7 @@ REEXECUTING: tuple[Capability, ...] = (
     "chunked_loss",
     "checkpointing",
 )  # the likeliest to be wrong first
-# Of the gradient's size. Rounding alone gave up to 2e-6 in float32, and 1e-2 in bfloat16.
+# Shares of the gradient's size: for float32, and for a pass with half precision or TF32 in it.
 FINE, COARSE = 2e-4, 3e-2
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from safelaunch.core.records import Decision, Failure, Lossy, Spilled, Treated
+from safelaunch.core.records import Checked, Decision, Failure, Lossy, Spilled, Treated
 
 rare = pytest.mark.variation
 TWO = {"ranks": 2, "launcher": "torchrun"}
@@ -77,6 +77,7 @@ def test_where_every_batch_spills_the_ranks_move_to_a_faster_remedy(jobs, script
     run, roomy = jobs.pair(script, **job, **options)
     run.assert_same_as(roomy, starts=1)
     assert "instead of spilling" in run.said and run.records(Treated), run.said
+    assert {record.passed for record in run.records(Checked)} == {True}, run.said
     assert max(record.step for record in run.records(Spilled)) < 6, run.said
 
 
