@@ -180,7 +180,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
     **_lightning("lightning.pytorch"),
     **_lightning("pytorch_lightning"),
     "composer": (
-        Names(ALL, f"{_COMPOSER}:Trainer", "_train_loop _eval_loop _iter_dataloader ._checkpoint_saver"),
+        Names(ALL, f"{_COMPOSER}:Trainer", "_train_loop _train_batch _eval_loop _iter_dataloader ._checkpoint_saver"),
         Names(ALL, "composer.core:Engine", "run_event"),
         Names(ON_BATCHES, f"{_COMPOSER}:Trainer", "_train_microbatch ._train_data_spec ._ddp_sync_strategy"),
         Names(ON_BATCHES, _COMPOSER, "ddp_sync_context"),

@@ -58,8 +58,9 @@ class Loop:
         self.opaque = self.can.reasons.get("redo")  # why its batches cannot be taken in hand
         self.status = Status(self.can, _store(worker, output), *identity.place(), facts=dict(strategy.facts))
         self.status.may_run_ahead, self.status.is_sharded = strategy.may_run_ahead, strategy.sharded
-        self.arming, self._unseen = arming_of(worker), Kind("a step", Peaks(2), trains=True)
+        self.arming, self._unseen = arming_of(worker), Kind("a batch", Peaks(2), trains=True)
         self._update = Kind("the optimizer's step", Peaks(2), trains=True)
+        self._unseen_evaluation = Kind("an evaluation batch")
         meter = measure.ActivationMeter(strategy.model, strategy.memories)
         self.site = Site(worker, self.status, strategy, meter, meter.blocks, meter.head)
         self.training, self.evaluation = (Executor(replace(self.site, evaluating=e), self) for e in (False, True))
@@ -162,6 +163,9 @@ class Loop:
         """One that cannot be taken in hand is about to be trained on. Spill needs no more than that."""
         self.worker.enter("forward")
         self.arming.before(self._unseen, inputs)
+
+    def unseen_evaluation(self, inputs: Any) -> contextlib.AbstractContextManager[None]:
+        return self.arming.beside(self._unseen_evaluation, inputs)
 
     def before_backward(self) -> None:
         self.arming.before_backward()

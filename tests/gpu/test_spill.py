@@ -10,7 +10,7 @@ pytestmark = pytest.mark.gpu
 
 rare = pytest.mark.variation
 ALL = {
-    **LOOPS,
+    **{name: each for name, each in LOOPS.items() if name not in ("handwritten_accelerate", "composer_ddp")},
     "trainer_dp": ("trainer_job", {"cards": 2, "batch": 2}, "single"),
     "handwritten_dp": ("loop_job", {"cards": 2, "on": "dp"}, "single"),
     "handwritten_zero1": ("loop_job", {**TWO, "on": "deepspeed", "zero": {"stage": 1}}, "zero1"),

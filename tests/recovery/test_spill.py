@@ -51,7 +51,7 @@ def test_one_long_sample(jobs, script, options):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_with_the_scripts_own_checkpointing(jobs, reentrant):
     own = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
-    run, roomy = jobs.pair("trainer_job", layers=40, steps=3, room=120, long={"11": 1536}, arguments=own)
+    run, roomy = jobs.pair("trainer_job", layers=80, steps=3, room=100, long={"11": 640}, arguments=own)
     assert_identical(run, roomy)
     assert run.records(Spilled)
 

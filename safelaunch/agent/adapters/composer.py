@@ -92,6 +92,12 @@ class ComposerHooks:
         patches.enter_context(wrapped(trainer, "_iter_dataloader", self.batches))
         if not self.loop.opaque:
             patches.enter_context(wrapped(trainer, "_train_microbatch", self.microbatch))
+        else:
+            patches.enter_context(wrapped(trainer, "_train_batch", self.unseen_batch))
+
+    def unseen_batch(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.loop.unseen_batch(self.state.batch)
+        return original(*args, **kwargs)
 
     def _total_steps(self) -> int | None:
         duration, length = self.state.max_duration, self.state.dataloader_len

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import math
@@ -70,6 +71,8 @@ class Arming:
         self._pools: list[tuple[managed.Pool, int]] = []  # with the steps that each has outlived
         self._fetched: defaultdict[int, dict[Hashable, int]] = defaultdict(dict)  # the largest, by loader
         self._suspects: list[list[Any]] = []  # fetched batches that set a record, and the steps left to arm for them
+
+        atexit.register(self.close)  # for the record of what has spilled since the last step
 
     def note_fetch(self, loader: int, batch: Any) -> None:
         """The script's own loss may get inputs that the model never sees, such as the boxes of an image."""

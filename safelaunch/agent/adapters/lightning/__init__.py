@@ -48,6 +48,9 @@ class _Evaluation:
     def step(self, original: Callable[..., Any], batch: Any, *args: Any) -> Any:
         loop = self.worker.loop if isinstance(self.worker.loop, LightningLoop) else self._own_loop
         with self.worker.during("eval"):
-            if loop is None or loop.opaque or isinstance(batch, Iterator):
+            if loop is None:
                 return original(batch, *args)
+            if loop.opaque or isinstance(batch, Iterator):
+                with loop.unseen_evaluation(batch):
+                    return original(batch, *args)
             return loop.steps.evaluate(original, batch, *args)

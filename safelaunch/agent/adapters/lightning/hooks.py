@@ -188,9 +188,11 @@ class LightningHooks:
             self.loop.note_first_batch(batch)
         return original(batch)
 
-    def begin_batch(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def begin_batch(self, original: Callable[..., None], batch: Any, *args: Any, **kwargs: Any) -> None:
         self.worker.enter("forward" if self.trainer.training else "eval")
-        original(*args, **kwargs)
+        if self.trainer.training and self.loop.opaque:
+            self.loop.unseen_batch(batch)
+        original(batch, *args, **kwargs)
 
     def validate(self, original: Callable[[Any], None], fetcher: Any) -> None:
         original(fetcher)

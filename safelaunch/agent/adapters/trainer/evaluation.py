@@ -12,7 +12,6 @@ from safelaunch.agent.adapters.trainer.predictions import piling_below
 from safelaunch.agent.adapters.trainer.trainer_loop import TrainerLoop
 from safelaunch.agent.runtime.patching import replaced, wrap, wrapped
 from safelaunch.agent.runtime.worker import Worker
-from safelaunch.agent.step.arming import Kind
 from safelaunch.agent.step.interceptor import Interceptor
 
 
@@ -43,7 +42,6 @@ class _Evaluation:
         self.worker, self.trainer, self.counts_labels = worker, trainer, counts_labels
         self._loop: TrainerLoop | None = None
         self._tried = self._preprocessed = False
-        self._unseen = Kind("an evaluation batch")
 
     def loop(self, model: Any) -> TrainerLoop | None:
         if not self._tried:
@@ -61,7 +59,7 @@ class _Evaluation:
         if loop is None:
             return original(model, inputs, *args, **kwargs)
         if loop.opaque or not isinstance(inputs, Mapping):
-            with loop.arming.beside(self._unseen, inputs):
+            with loop.unseen_evaluation(inputs):
                 return original(model, inputs, *args, **kwargs)
         if loop.replicas and isinstance(model, nn.DataParallel):
             with loop.replicas[1].around(model):
