@@ -106,7 +106,7 @@ class HandwrittenLoop(Loop):
     def _resumes_by_itself(self, receipt: Receipt) -> bool:
         """It begins with other weights than last time, and has loaded something that was written since then."""
         began = receipt.notes.get("began")
-        is_own = bool(began) and began[0] != self._began[0] and self.seen.newest_load > began[1]
+        is_own = began is not None and began[0] != self._began[0] and self.seen.newest_load > began[1]
         return bool(peers.largest([is_own], self.strategy.memory.where)[0])
 
     def notes(self, **position: Any) -> Callable[[], dict[str, Any]]:
