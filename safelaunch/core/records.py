@@ -55,6 +55,7 @@ class Remedies:
     barred: tuple[str, ...] = ()  # rungs and settings that had no effect or brought a new error
     lossy: bool = False  # the exact rungs are spent
     lockstep: bool = False  # the loss holds collectives, so all ranks treat a batch alike
+    spilled_tokens: int = 0  # of a batch that got through whole by spilling, so that remedies can be checked against it
 
 
 @immutable

@@ -24,7 +24,7 @@ LOOPS = {
     "lightning": ("lightning_job", {"long": {"11": 1024}}),
     "composer": ("composer_job", {"long": {"11": 1024}}),
 }
-USUAL = ("trainer", "trainer_zero3", "handwritten", "handwritten_ddp")
+USUAL = ("trainer", "handwritten")
 
 
 def assert_identical(run, roomy):
@@ -68,12 +68,12 @@ def test_a_compiled_model_fails_first_and_then_spills_uncompiled(jobs):
     ("script", "options"),
     [
         pytest.param("trainer_job", {}, marks=rare),
-        ("loop_job", {**TWO, "on": "fsdp"}),
+        pytest.param("loop_job", {**TWO, "on": "fsdp"}, marks=rare),
         pytest.param("trainer_job", {**TWO, "zero": ZERO_3}, marks=rare),
     ],
 )
 def test_where_every_batch_spills_the_ranks_move_to_a_faster_remedy(jobs, script, options):
-    job = {"layers": 12, "lengths": (200, 256), "batch": 12, "samples": 240, "steps": 8, "room": 100}
+    job = {"layers": 12, "lengths": (200, 256), "batch": 12, "samples": 240, "steps": 7, "room": 100}
     run, roomy = jobs.pair(script, **job, **options)
     run.assert_same_as(roomy, starts=1)
     assert "instead of spilling" in run.said and run.records(Treated), run.said

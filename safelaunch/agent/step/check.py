@@ -47,12 +47,13 @@ class Checker:
 
     def before_treating(self, batch: Batch, loss_of: LossOf) -> None:
         planner, schedule, step = self.planner, self.schedule, self.status.step
-        if not (planner.spilled_tokens and checking.suspects(planner.treatment)) or self.worker.remedies.lossy:
+        if (
+            not (self.worker.remedies.spilled_tokens and checking.suspects(planner.treatment))
+            or self.worker.remedies.lossy
+        ):
             return
         form = planner.treatment.rungs, _form(batch.inputs)
-        # On a CPU there is no second tier, so a batch that is larger than those which have spilled may fail.
-        may_fit = self.strategy.memory.name == "cuda" or planner.shape.tokens <= 1.25 * planner.spilled_tokens
-        if not (may_fit and self.strategy.agree([schedule.is_due(form)])[0]):
+        if not self.strategy.agree([schedule.is_due(form)])[0] or self.strategy.agree([self._may_fail()])[0]:
             schedule.note_unchecked(step)
             return
         planner.arming.at_once(self._kind)
@@ -65,6 +66,14 @@ class Checker:
             schedule.note_unchecked(step)
         planner.arm(batch)
         self.worker.enter("forward")
+
+    def _may_fail(self) -> bool:
+        """On a CPU there is no second tier, and a capped heap that the parts have cut up has no room for the whole."""
+        if self.strategy.memory.name == "cuda":
+            return False
+        reading = self.strategy.memory.read()
+        is_cut_up = self.strategy.lockstep and reading.slack > 0.75 * reading.free
+        return is_cut_up or self.planner.shape.tokens > 1.25 * self.worker.remedies.spilled_tokens
 
     def _check(self, batch: Batch, loss_of: LossOf) -> None:
         planner, schedule, step = self.planner, self.schedule, self.status.step

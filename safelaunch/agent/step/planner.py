@@ -75,7 +75,6 @@ class BatchPlanner:
         self.unprepared: Any = None  # the inputs in hand, if nothing was noted for a redo
         self._too_dear: tuple[Shape, Treatment] | None = None  # a batch that has spilled
         self._is_due = False
-        self.spilled_tokens = 0  # of a batch that has got through whole, if that is why there is a budget
         self.traces = TraceWatch(site)
         self.appointment: Appointment | None = None  # under lockstep, to change the remedy on all ranks at once
 
@@ -146,11 +145,7 @@ class BatchPlanner:
 
     def drop(self, name: Capability, why: str, batch: Batch) -> None:
         """A rung that would change the training, for a batch that can spill instead."""
-        self.worker.tell(f"{name} is not used: {why}")
-        if name == "micro_batch" and self.weighting:
-            self.weighting = replace(self.weighting, inexact=why)
-        else:
-            self.unable.add(name)
+        self.control.carry_out(situation(self.site, ()).after_check(name, why))
         self._choose(batch)
 
     @property
@@ -177,12 +172,13 @@ class BatchPlanner:
         self._too_dear = None
         if not shape.tokens:  # it was asked for twice
             return
-        self.spilled_tokens = max(self.spilled_tokens, shape.tokens * (treatment == PLAIN))
+        if treatment == PLAIN and not self.evaluating:
+            self.worker.remedies = replace(self.worker.remedies, spilled_tokens=shape.tokens)
         if self.strategy.agree([bool(why := self.traces.found())])[0]:
-            why = why or "a pass leaves traces on another rank"
-            self.worker.tell(f"batches go on spilling, and are neither split nor recomputed: {why}")
-            self.weighting = weighting.Weighting(self.prior, False, why)
-            self.unable |= {"checkpointing", "chunked_loss", "offload"}
+            if decision := situation(self.site, ()).after_traces(why or "a pass leaves traces on another rank"):
+                self.control.carry_out(decision)
+            self.shape = batch.shape
+            return
         self._find_weighting(batch, loss_of)
         fitted = self.fitted if self.fitted and self.fitted.tokens < shape.tokens else None
         failure = foreseen(self.site, "eval" if self.evaluating else "forward", self.control.footprint())
