@@ -113,10 +113,9 @@ class MemoryMonitor:
 
     def leave_managed_memory(self, size: int) -> None:
         """It is for what passes. `size` bytes have stayed there, or else the optimizer needs it in every step."""
-        held = self.footprint()
-        held = replace(
-            held, temporaries=single_tensor.temporaries(self.strategy.optimizers, self.strategy.memory.where)
-        )
+        held, strategy = self.footprint(), self.strategy
+        if not size:
+            held = replace(held, temporaries=single_tensor.temporaries(strategy.optimizers, strategy.memory.where))
         failure = foreseen(self.site, "optimizer", replace(held, limit=held.limit and held.limit - size), size)
         self._follow(situation(self.site, self.status.can).instead_of_spill(failure))
 

@@ -88,7 +88,7 @@ class Module(lightning.LightningModule):
 
     def configure_optimizers(self):
         optimizer = tiny.optimizer(chosen, self)
-        each = [(0.9, "step"), (0.5, "epoch")] * (not chosen.manual)
+        each = [(0.9, "step"), (0.5, "epoch")][: 0 if chosen.manual else 1 if chosen.strategy else 2]
         schedules = [(torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma), unit) for gamma, unit in each]
         return [optimizer], [{"scheduler": scheduler, "interval": unit} for scheduler, unit in schedules]
 

@@ -32,7 +32,7 @@ def row(ids):
     return {
         "SFT": {"prompt": prompt, "completion": answer},
         "DPO": {"prompt": prompt, "chosen": answer, "rejected": text(ids[: 2 + len(ids) // 2][::-1])},
-        "GRPO": {"prompt": prompt},
+        "GRPO": {"prompt": text(ids)},
     }[chosen.kind]
 
 
