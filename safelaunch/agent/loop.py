@@ -167,9 +167,6 @@ class Loop:
     def unseen_evaluation(self, inputs: Any) -> contextlib.AbstractContextManager[None]:
         return self.arming.beside(self._unseen_evaluation, inputs)
 
-    def before_backward(self) -> None:
-        self.arming.before_backward()
-
     def run_backward(self, run: Callable[[], None], roots: Any, *, simple: bool) -> None:
         """Every call of backward in the loop comes through here."""
         run()

@@ -157,7 +157,7 @@ def _troubles(summary: Summary) -> list[str]:
     lines = []
     for attempt in summary.attempts:
         for recovery in attempt.recoveries:
-            if recovery.action == "redo":
+            if recovery.action == "redo" and (recovery.kind or not attempt.spills):
                 what = trouble(recovery.kind, recovery.phase) if recovery.kind else "memory was about to run out"
                 lines.append(f"Attempt {attempt.number}: {what}{_at(recovery.step)}{_on(recovery.rank, attempt)}.")
         for spill in {spill.work: spill for spill in reversed(attempt.spills)}.values():
@@ -182,8 +182,10 @@ def _changes(summary: Summary) -> list[str]:
     starts = {attempt.number - 1: attempt.start_step for attempt in summary.attempts}
     lines = []
     for attempt in (attempt for attempt in summary.attempts if attempt.spills):
-        first, times = attempt.spills[0], sum({spill.rank: spill.count for spill in attempt.spills}.values())
-        lines.append(f"Spilled{_at(first.step)}: {spilled(first)}" + f" ({times:,} times in all)" * (times > 1) + ".")
+        most = max(attempt.spills, key=lambda spill: spill.moved_bytes + spill.managed_bytes)
+        times = sum({spill.rank: spill.count for spill in attempt.spills}.values())
+        opening = f"Spilled {times:,} times, and the most" if times > 1 else "Spilled"
+        lines.append(f"{opening}{_at(most.step)}: {spilled(most)}.")
     for attempt, recovery in _recoveries(summary):
         if recovery.action == "redo":
             lines.append(f"In place{_at(recovery.step)}: {recovery.summary}.")

@@ -42,7 +42,7 @@ class Narrator:
             self.once(f"saved step {record.step}", key=(attempt, record.step))
         elif isinstance(record, Spilled) and worker:
             text = f"{lines.overflow(record, worker.hello.rank)}; {lines.spilled(record)}, and it went on unchanged"
-            if self.once(text, key=(attempt, record.work)):
+            if self.once(text, key=(attempt, record.work, bool(record.managed_bytes))):
                 notifier.send("recovery", text, attempt=attempt, step=record.step, rungs=("spill",))
         elif isinstance(record, Training) and self._session.sources:
             self._session.sources.add(record.sources)

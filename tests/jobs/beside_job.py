@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-chosen = common.options(case=None, rows=48, sample=False)
+chosen = common.options(case=None, habit=None, rows=48, sample=False)
 DEVICE = common.DEVICE
 
 
@@ -37,17 +37,21 @@ def train(model, loss_of, batches, after=lambda step: None):
 class Decoder(nn.Module):
     """As in diffusers, the script calls a method and not the module."""
 
-    def __init__(self, coupled=False):
+    def __init__(self):
         super().__init__()
         layers = nn.Upsample(scale_factor=8), nn.Conv2d(4, 64, 1), nn.GroupNorm(8, 64), nn.SiLU(), nn.Conv2d(64, 3, 1)
-        self.layers = nn.Sequential(*layers, *[nn.BatchNorm2d(3, track_running_stats=False)] * coupled)
+        first = {"in_place": [nn.ReLU(inplace=True)]}
+        last = {"coupled": [nn.BatchNorm2d(3, track_running_stats=False)], "counting": [nn.BatchNorm2d(3)]}
+        self.layers = nn.Sequential(*first.get(chosen.habit, ()), *layers, *last.get(chosen.habit, ()))
+        if chosen.habit == "hooked":
+            self.layers[-1].register_forward_hook(lambda *_: None)
 
     def decode(self, latents):
         return self.layers(latents)
 
 
-def decoding(coupled=False):
-    model, decoder = convolutions(), Decoder(coupled).to(DEVICE).requires_grad_(False)
+def decoding():
+    model, decoder = convolutions(), Decoder().to(DEVICE).requires_grad_(False)
 
     def look(step):
         if step % 3 == 0:
@@ -55,10 +59,6 @@ def decoding(coupled=False):
                 common.note(chosen, "metric", value=float(decoder.decode(model(images(8, 32, 0))).std()))
 
     return train(model, lambda seed: model(images(2, 32, seed)).square().mean(), range(chosen.steps), look)
-
-
-def coupled_decoding():
-    return decoding(coupled=True)
 
 
 def teaching():

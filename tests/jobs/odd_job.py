@@ -90,7 +90,23 @@ def an_optimizer_for_each_round():
     return model(x)[0].sum() + sum(reference() is not None for reference in references)
 
 
+def second_models_are_copied_saved_and_scripted():
+    model, optimizer, x = fresh()
+    second = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), nn.LSTM(4, 4))
+    step(model, optimizer, x)
+    best = copy.deepcopy(second)
+    with torch.no_grad():
+        for parameter in second.parameters():
+            parameter.zero_()
+        nested = nn.Linear(4, 4)(torch.nested.nested_tensor([x, x[:1]])).to_padded_tensor(0)
+    torch.save(second[1], io.BytesIO())
+    return (
+        best(x)[0].sum() + nested.sum() + torch.jit.script(model)(x)[0].sum() + torch.jit.script(Towers())(x)[0].sum()
+    )
+
+
 for script in (
+    second_models_are_copied_saved_and_scripted,
     hooks_and_gradients_of_outputs,
     copies_pickles_traces_and_transforms,
     two_models_with_a_gradient_penalty,

@@ -89,9 +89,18 @@ def test_a_second_model_is_split_and_the_batch_is_left_alone(jobs):
 
 
 @pytest.mark.cpu
-def test_one_whose_rows_depend_on_each_other_is_not(jobs):
-    run = jobs.guarded("beside_job", "max_attempts=1", case="coupled_decoding", room=150)
-    assert run.status == 78 and "its rows depend on each other" in run.said, run.said
+@pytest.mark.parametrize(
+    ("habit", "why"),
+    [
+        ("coupled", "its rows depend on each other"),
+        pytest.param("in_place", "it changes its input in place", marks=rare),
+        pytest.param("counting", "it changes its `5.num_batches_tracked`", marks=rare),
+        pytest.param("hooked", "a hook listens", marks=rare),
+    ],
+)
+def test_one_that_would_come_out_differently_is_not(jobs, habit, why):
+    run = jobs.guarded("beside_job", "max_attempts=1", case="decoding", habit=habit, room=150)
+    assert run.status == 78 and why in run.said, run.said
     assert metrics(run) == []
 
 

@@ -17,6 +17,7 @@ from safelaunch.agent.step.other_models import other_models_of
 
 def install(worker: Worker, _: Any) -> None:
     backward.install(worker)
+    torch.jit._recursive.ignored_attributes.append("_compiled_call_impl")  # where we stand in for a model's call
     worker.able.add("allocator")
     if "allocator" in worker.settings:
         worker.in_force["allocator"] = worker.settings["allocator"]

@@ -23,6 +23,7 @@ class Batch:
         self.inputs, self.group = dict(inputs), group
         self._kind: Any = type(inputs) if hasattr(inputs, "data") else dict
         named = next((value for name in _MAIN if isinstance(value := self.inputs.get(name), torch.Tensor)), None)
+        named = None if named is None or named.is_nested else named
         main = max(_tensors(self.inputs), key=torch.numel, default=None) if named is None else named
         self.main: torch.Tensor = torch.zeros(1, 1) if main is None or not (main.ndim and main.numel()) else main
         self.height, *others = self.main.shape
@@ -179,7 +180,7 @@ def _has_height(value: Any, height: int) -> bool:
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
-        yield from [value] * (value.ndim > 0)
+        yield from [value] * (value.ndim > 0 and not value.is_nested)
     elif isinstance(value, (Mapping, list, tuple)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors(item)
@@ -187,4 +188,4 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
 
 def _is_opaque(value: Any) -> bool:
     plain = (torch.Tensor, Mapping, list, tuple, str, int, float, type(None), torch.dtype, torch.device)
-    return not isinstance(value, plain)
+    return not isinstance(value, plain) or getattr(value, "is_nested", False)

@@ -6,13 +6,15 @@ their start would leave those on without a mode, and then each operation fails.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from safelaunch.agent.runtime.patching import wrap
+from safelaunch.agent.runtime.patching import replaced, wrap
 
 _KEYS = ("Python", "PythonTLSSnapshot")
 
@@ -44,8 +46,33 @@ def _mend_after_inference_mode() -> None:
     wrap(torch.inference_mode, "__exit__", leave)
 
 
-def forcing_keys(original: Callable[..., Any], *sets: Any) -> Any:
-    """For the guard that compiled code enters, with keys that it has read before a mode was removed."""
-    for name in _KEYS if sets and not torch._C._len_torch_dispatch_stack() else ():
-        sets = sets[0].remove(getattr(torch._C.DispatchKey, name)), *sets[1:]
-    return original(*sets)
+def for_compiled_code() -> contextlib.AbstractContextManager[None]:
+    """It enters a guard with the keys that it has read before a mode could be removed."""
+    original = torch._C._ForceDispatchKeyGuard
+
+    def guard(*sets: Any) -> Any:
+        for name in _KEYS if sets and not torch._C._len_torch_dispatch_stack() else ():
+            sets = sets[0].remove(getattr(torch._C.DispatchKey, name)), *sets[1:]
+        return original(*sets)
+
+    sys.modules["torch._dynamo.eval_frame"].skip_code(guard.__code__)
+    return replaced(torch._C, "_ForceDispatchKeyGuard", guard)
+
+
+def as_without_modes(operation: Any, call: Callable[[], Any]) -> Callable[[], Any]:
+    """In inference mode, an operation that is made of others reaches a mode whole. Its views of a weight must still
+    know what they are, since a matrix product chooses its kernel by that."""
+
+    def tracking_views() -> Any:
+        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+            return call()
+
+    return tracking_views if torch.is_inference_mode_enabled() and _is_composite(operation) else call
+
+
+@functools.cache
+def _is_composite(operation: Any) -> bool:
+    try:
+        return torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), "CompositeImplicitAutograd")
+    except RuntimeError:  # one of TorchScript's, which the dispatcher does not have
+        return False

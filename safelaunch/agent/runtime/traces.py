@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from safelaunch.agent.runtime import tier
 from safelaunch.agent.runtime.buffers import BufferCopies
 
 # Their hooks move, gather or cast what a layer needs, and do so again whenever it is called.
@@ -29,7 +30,7 @@ def listeners(model: nn.Module) -> str | None:
 class Attributes:
     """These are the attributes and buffers of a model's modules at one moment."""
 
-    def __init__(self, model: nn.Module, copies: BufferCopies, *, is_sharded: bool) -> None:
+    def __init__(self, model: nn.Module, copies: BufferCopies | None = None, *, is_sharded: bool = False) -> None:
         """A sharding library keeps its own counters on the modules, so there only tensors are looked at.
 
         The buffers in `copies` may change in place, as BatchNorm's do: a recomputation and a trial take that back."""
@@ -43,11 +44,27 @@ class Attributes:
             for name, value in (*vars(module).items(), *module._buffers.items()):
                 is_tensor = isinstance(value, torch.Tensor)
                 if name not in _OWN and (is_tensor or not (self._is_sharded or name.startswith("_"))):
-                    yield f"{prefix}.{name}".lstrip("."), id(value) if self._copies.has(value) else _mark(value)
+                    yield (
+                        f"{prefix}.{name}".lstrip("."),
+                        id(value) if self._copies and self._copies.has(value) else _mark(value),
+                    )
 
     def change(self) -> str | None:
         """The first that is no longer as it was."""
         return next((name for name, mark in self._read() if self._then.get(name) != mark), None)
+
+
+class Inputs:
+    """These are a call's tensors as they were before it. Those of inference mode do not count their changes."""
+
+    def __init__(self, values: Iterable[Any], *, is_careful: bool) -> None:
+        tensors = [each for each in values if tier.is_plain(each) and not (each.is_nested or each.is_quantized)]
+        self._counted = [(each, each._version) for each in tensors if not each.is_inference()]
+        self._summed = [(each, each.sum()) for each in tensors if is_careful and each.is_inference()]
+
+    def have_changed(self) -> bool:
+        is_counted = any(each._version != version for each, version in self._counted)
+        return is_counted or any(not each.sum().equal(total) for each, total in self._summed)
 
 
 def _mark(value: Any, depth: int = 2) -> Any:

@@ -144,10 +144,6 @@ class Arming:
         """Since it was armed."""
         return any(work.toll.has_overflowed for work in self._works)
 
-    def before_backward(self) -> None:
-        if self.spill and self._works:
-            self.spill.before_backward()
-
     def step_ended(self) -> int:
         """Returns the bytes that have been in managed memory for too long."""
         if not (self._works or self._pools or self._suspects or "spill" in self.worker.settings):
@@ -190,16 +186,24 @@ class Arming:
             for each in [each for each in self._pools if not each[0].live()]:
                 self._pools.remove(each)
                 each[0].give_back()
+            overflowed: dict[int, _Work] = {}  # a kind counts once in a step, with the toll of all its works
             for work in (work for work in works if not work.kind.is_quiet):
                 self._learn(work, is_whole=not spill.has_given_way)
+                if work.toll.has_overflowed and (first := overflowed.setdefault(id(work.kind), work)) is not work:
+                    first.toll.add(work.toll)
+            for work in overflowed.values():
+                self._report(work)
 
     def _learn(self, work: _Work, *, is_whole: bool) -> None:
+        known, toll = work.kind.peaks, work.toll
+        if toll.has_overflowed:
+            known.note_overflow(work.sizes)
+        else:
+            known.note_pass(work.sizes, toll.free_before - toll.least_free if is_whole else None, toll.least_free)
+            self._fresh[id(known)] = known
+
+    def _report(self, work: _Work) -> None:
         kind, toll, now = work.kind, work.toll, time.perf_counter()
-        if not toll.has_overflowed:
-            kind.peaks.note_pass(work.sizes, toll.free_before - toll.least_free if is_whole else None, toll.least_free)
-            self._fresh[id(kind.peaks)] = kind.peaks
-            return
-        kind.peaks.note_overflow(work.sizes)
         # What paging costs cannot be told from the work itself, so all of the time from then on counts.
         seconds = toll.seconds + (now - toll.managed_since if toll.managed_since else 0)
         self._overflows, self._seconds = self._overflows + 1, self._seconds + seconds
@@ -227,7 +231,7 @@ def sizes_of(inputs: Any) -> dict[Hashable, int]:
     def add(value: Any, path: tuple[Any, ...]) -> None:
         if isinstance(value, torch.Tensor):
             count = value.numel()
-            row = count // max(1, value.size(0)) if value.ndim else count
+            row = count // max(1, value.size(0)) if value.ndim and not value.is_nested else count
             sizes[path] = sizes.get(path, 0) + count
             sizes[path, 1], sizes[path, 2] = max(count, sizes.get((path, 1), 0)), max(row, sizes.get((path, 2), 0))
         elif isinstance(value, Mapping):

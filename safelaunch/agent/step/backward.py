@@ -54,8 +54,6 @@ def install(worker: Worker) -> None:
         if loop is None:
             return run()
         worker.enter("backward")
-        if worker.is_spilling:
-            loop.before_backward()
         if state.weight is not None:
             return run()
         keeps_graph = any(args[1:3]) or kwargs.get("retain_graph") or kwargs.get("create_graph")

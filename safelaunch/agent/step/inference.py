@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from safelaunch.agent.runtime import anatomy, device, failures, peers
+from safelaunch.agent.runtime import anatomy, device, failures, peers, traces
 from safelaunch.agent.runtime.batch import Batch, call
 from safelaunch.agent.runtime.patching import replaced
 from safelaunch.agent.runtime.rng import Draws
@@ -38,7 +38,9 @@ class Inference:
         """`is_rowwise`: no row depends on another, so that need not be checked."""
         self.worker, self.arming, self.name = worker, arming_of(worker), name
         self._kinds = Kind(name), Kind(name, trains=True)
-        self._is_checked = is_rowwise
+        self._is_checked = self._is_rowwise = is_rowwise
+        self._calls = 0
+        self._trace: str | None = None  # that a call has been seen to leave
         self._is_trainable: bool | None = None
         self._part_tokens: int | None = None
         self._batch_tokens = 0  # of the last call that spilled and drew no random numbers
@@ -67,15 +69,16 @@ class Inference:
     def _until_it_fits(self, module: nn.Module, run: Callable[[Any], Any], batch: Batch, join: Join) -> Any:
         memories = self.arming.memories or device.in_use()
         draws, failure = Draws(memory.where for memory in memories), None
+        run = functools.partial(self._watched, module, run)
         while True:
             rows = min(batch.rows, max(1, (self._part_tokens or batch.shape.tokens) // batch.length))
             try:
-                if rows < batch.rows and batch.is_splittable:
+                if rows < batch.rows and batch.is_splittable and not self._trace:
                     return self._in_parts(run, batch, rows, join, draws)
                 with peers.alone() if failure else contextlib.nullcontext():
                     result = run(batch.inputs)
                 if self.worker.is_spilling:
-                    self._batch_tokens = batch.shape.tokens * (not draws.have_moved() and _is_stateless(module))
+                    self._batch_tokens = batch.shape.tokens * (not draws.have_moved() and not self._obstacle(module))
                 return result
             except (_Unsplittable, peers.CollectiveInPass) as why:
                 self.worker.tell(f"{self.name} cannot be split: {why}")
@@ -88,6 +91,31 @@ class Inference:
                     raise
             draws.rewind()
             memories[0].release()
+
+    def _watched(self, module: nn.Module, run: Callable[[Any], Any], inputs: Any) -> Any:
+        """The first calls and the large ones show whether a call leaves traces, also when it is cut short."""
+        self._calls += 1
+        is_careful = not self._is_rowwise and (self._calls < 3 or self.worker.is_spilling or bool(self._part_tokens))
+        attributes = given = None
+        with self.worker.guard("other models"):
+            attributes = traces.Attributes(module) if is_careful and not self._trace else None
+            given = traces.Inputs(outputs.leaves(dict(inputs)), is_careful=is_careful)
+        try:
+            return run(inputs)
+        finally:
+            with self.worker.guard("other models"):
+                if attributes and (name := attributes.change()):
+                    self._trace = f"it changes its `{name}`"
+                if given and given.have_changed():
+                    self._trace = "it changes its input in place"
+
+    def _obstacle(self, module: nn.Module) -> str | None:
+        """Against running a call again, or in parts."""
+        if any(anatomy.local(parameter) is not parameter for parameter in module.parameters()):
+            return "it is sharded"
+        if torch.is_grad_enabled() and _needs_graph(module.parameters()):
+            return "it has gradients"
+        return self._trace or traces.listeners(module)
 
     def _answer(self, error: Exception, module: nn.Module, batch: Batch, rows: int, memory: device.Host) -> bool:
         worker = self.worker
@@ -103,7 +131,9 @@ class Inference:
         can = worker.offered(loop.status.can if loop else ())
         record = Failure(diagnosis, text, loop.footprint(diagnosis.device) if loop else None, None, can=can)
         failures.record(worker, error, record)
-        if not (worker.policy.redo and batch.is_splittable and _is_stateless(module)):
+        if why := self._obstacle(module):
+            worker.tell(f"{self.name} cannot be run again: {why}")
+        if why or not (worker.policy.redo and batch.is_splittable):
             return False
         may_help = memory.name == "cuda" or worker.phase == "forward"  # then there are activations to move
         is_armed = may_help and self.arming.after_failure(self._kinds[0], batch.inputs, self._note_overflow)
@@ -119,6 +149,8 @@ class Inference:
         parts = [range(start, min(start + rows, batch.rows)) for start in range(0, batch.rows, rows)]
         with peers.alone():
             results = [run(batch.take(parts[0]))]
+            if self._trace:
+                raise _Unsplittable(self._trace)
             doubt = "it draws random numbers" if draws.have_moved() else self._doubt(run, batch, parts[0], results[0])
             if doubt and not self.worker.policy.lossy_split:
                 raise _Unsplittable(doubt)
@@ -151,13 +183,6 @@ class Inference:
 
 def _needs_graph(tensors: Iterable[Any]) -> bool:
     return any(getattr(tensor, "requires_grad", False) is True for tensor in tensors)
-
-
-def _is_stateless(module: nn.Module) -> bool:
-    """A call that was cut short has left nothing behind. A sharded module is in the middle of its collectives."""
-    is_sharded = any(anatomy.local(parameter) is not parameter for parameter in module.parameters())
-    tracks = (each.training and getattr(each, "track_running_stats", False) for each in module.modules())
-    return not (is_sharded or any(tracks) or (torch.is_grad_enabled() and _needs_graph(module.parameters())))
 
 
 def _is_close(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -15,6 +15,7 @@ from safelaunch.agent.runtime.worker import Worker
 from safelaunch.agent.step.inference import Inference
 
 _SLOT = "_compiled_call_impl"  # torch calls it in the module's place, and leaves it out of copies and pickles
+_COPYING = ("__getstate__", "__reduce__", "__reduce_ex__", "__deepcopy__")  # unless a class has its own, as LSTM does
 
 
 class _Call:
@@ -22,6 +23,9 @@ class _Call:
 
     def __init__(self, worker: Worker, module: nn.Module) -> None:
         self._worker, self._module = worker, weakref.ref(module)
+
+    def __deepcopy__(self, memo: Any) -> None:
+        """For a module that has got another class since, as a parametrization gives it."""
 
     @functools.cached_property
     def _inference(self) -> Inference:
@@ -79,6 +83,7 @@ class OtherModels:
 
     def _follow(self, module: nn.Module) -> None:
         is_open = vars(module).get(_SLOT) is None and not isinstance(module, torch.jit.ScriptModule)
+        is_open &= all(getattr(type(module), name, None) is getattr(nn.Module, name, None) for name in _COPYING)
         if is_open and id(module) not in self._trained:
             vars(module)[_SLOT] = _Call(self._worker, module)
 

@@ -154,10 +154,18 @@ def a_transformer_and_an_lstm():
     model = nn.Sequential(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), nn.BatchNorm1d(5), nn.LSTM(16, 8))
     output = model(torch.randn(3, 5, 16))[0]
     loss = output.sigmoid().prod(1).sum() + output.sigmoid().cumprod(2).sum() + output.max()
-    for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack():
-        mode.before_backward()
     loss.backward()
     return gradients(model)
+
+
+def a_product_in_inference_mode():
+    layer = nn.Linear(64, 64)
+    with torch.inference_mode():
+        return layer(torch.randn(9, 5, 64).transpose(0, 1))
+
+
+def compiled_whole():
+    return torch.compile(layers().eval(), backend="eager", fullgraph=True)(torch.ones(2, 128))
 
 
 def forked():
@@ -171,7 +179,7 @@ def forked():
     "code",
     [
         *(a_write_in_place_is_still_noticed, transforms, sparse, nested, scripted_and_traced, compiled, exported),
-        *(other_modes, a_transformer_and_an_lstm, forked),
+        *(other_modes, a_transformer_and_an_lstm, a_product_in_inference_mode, compiled_whole, forked),
     ],
 )
 def test_with_room_it_changes_nothing(spill, code):

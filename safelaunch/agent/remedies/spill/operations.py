@@ -49,6 +49,10 @@ class Toll:
     def has_overflowed(self) -> bool:
         return bool(self.moved or self.managed)
 
+    def add(self, later: Toll) -> None:
+        self.moved, self.managed = self.moved + later.moved, self.managed + later.managed
+        self.seconds, self.managed_since = self.seconds + later.seconds, self.managed_since or later.managed_since
+
 
 class Spill(TorchDispatchMode):
     """Spill is armed on one thread, from where torch carries it into backward. It changes only where tensors live."""
@@ -81,7 +85,8 @@ class Spill(TorchDispatchMode):
         enter(wrapped(torch.UntypedStorage, "resize_", lambda resize, *args: self._repeated(lambda: resize(*args))))
         enter(wrapped(torch.nn.DataParallel, "parallel_apply", self._on_each_card))
         enter(wrapped(sys.modules["torch._dynamo.eval_frame"], "_callback_from_stance", self._give_way))
-        enter(wrapped(torch._C, "_ForceDispatchKeyGuard", modes.forcing_keys))
+        enter(modes.for_compiled_code())
+        enter(wrapped(torch.autograd, "_engine_run_backward", self._backward))
         enter(self.saved.finding_checkpoints())
         if eager:
             enter(torch.compiler.set_stance("force_eager"))
@@ -119,7 +124,13 @@ class Spill(TorchDispatchMode):
     def free(self) -> float:
         return min(memory.read().free for memory in self.memories)
 
-    def before_backward(self) -> None:
+    def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if torch._C._current_graph_task_id() < 0 and self.worker.is_spilling:
+            with self.worker.guard("spill"):
+                self._before_backward()
+        return original(*args, **kwargs)
+
+    def _before_backward(self) -> None:
         """Each card has a thread in backward, and none may take over what another is reading."""
         if len(self.memories) > 1 and self.toll.least_free < self.toll.free_before / 2:
             with self._unseen():
@@ -135,7 +146,7 @@ class Spill(TorchDispatchMode):
         if types and any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a subclass such as DTensor comes back with the plain operations that it is made of
         self._has_products |= operation.overloadpacket in _PRODUCTS
-        prepare = _preparation(operation)
+        call, prepare = modes.as_without_modes(operation, call), _preparation(operation)
         if prepare is None:
             result = call()
         elif self._hopeless and (card := self._hopeless.card_for(operation, args)):
