@@ -27,7 +27,7 @@ ROWS = {
 
 def verdict(jobs: Jobs, words: list[str], roomy: Run) -> str:
     try:
-        run = run_command(jobs.fresh(), words, HANG_SECONDS)
+        run = run_command(jobs.fresh(), words, HANG_SECONDS, NODE_RANK="0")  # as Composer's own launcher sets it
     except subprocess.TimeoutExpired:
         return "hangs"
     if run.status:

@@ -140,7 +140,7 @@ class Spill(TorchDispatchMode):
                 node.register_prehook(lambda _: modes.remove(self))  # the engine puts it back after the node
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = functools.partial(operation, *args, **(kwargs or {}))
+        call: Callable[[], Any] = functools.partial(operation, *args, **(kwargs or {}))
         if torch._C._len_torch_dispatch_stack() or not isinstance(operation, torch._ops.OpOverload):
             return call()  # it is being traced, or is made of other operations
         if types and any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
