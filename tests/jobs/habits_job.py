@@ -20,9 +20,9 @@ class Block(nn.Module):
     def forward(self, x):
         x = x + self.scale * self.drop(self.feed(x))
         if habit == "attribute":
-            self.penalty = x.mean((0, 1)).square().sum()
+            self.penalty = x.mean((0, 1)).square().mean() / 10
         if habit == "global_list" and torch.is_grad_enabled():
-            collected.append(x.mean((0, 1)).square().sum())
+            collected.append(x.mean((0, 1)).square().mean() / 10)
         return x
 
 

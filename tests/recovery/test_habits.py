@@ -13,7 +13,7 @@ HOG = [{"at": "loss", "step": 9, "do": "hog"}]
 @pytest.mark.parametrize(
     ("habit", "why"),
     [
-        ("attribute", "`layers.0.penalty` changes"),
+        pytest.param("attribute", "`layers.0.penalty` changes", marks=rare),
         ("padding", "away from that of the whole batch"),
         pytest.param("late_term", "away from that of the whole batch", marks=rare),
         pytest.param("global_list", "more of the model than the outputs", marks=rare),
@@ -28,6 +28,7 @@ def test_a_remedy_that_would_train_something_else_does_not_replace_spill(jobs, h
     assert why in run.said, run.said
 
 
+@rare
 def test_a_split_under_dropout_passes_its_checks_at_growing_intervals(jobs):
     run = jobs.guarded("habits_job", habit="dropout", **{**CROWDED, "steps": 12})
     checks, start = run.records(Checked), run.records(Treated)[0].step

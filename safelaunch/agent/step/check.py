@@ -90,7 +90,7 @@ class Checker:
             if has_passed:
                 schedule.note_checked((planner.treatment.rungs, _form(batch.inputs)))
                 return
-            if schedule.unchecked_since is not None:
+            if schedule.unchecked_since is not None and schedule.form == (planner.treatment.rungs, _form(batch.inputs)):
                 detail = f"{suspects[0]} no longer gives the true gradient, and may not have since this step"
                 self.worker.write(Lossy(suspects[0], detail, schedule.unchecked_since))
             self.schedule = schedule = checking.Schedule()
