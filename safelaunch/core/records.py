@@ -259,6 +259,7 @@ class Spilled:
     managed_bytes: int
     count: int  # the times that this worker has spilled in this attempt
     seconds: float  # that they have cost in all
+    free_bytes: int = 0  # as the work began
 
 
 @immutable

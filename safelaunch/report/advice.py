@@ -10,6 +10,7 @@ from typing import Any
 from safelaunch.core import records
 from safelaunch.core.allocator import allocator_environment
 from safelaunch.core.flags import TRAINER, option, rewrite
+from safelaunch.core.ladder import MARGIN
 from safelaunch.core.policy import Flags
 from safelaunch.core.rungs import RUNG_OF, RUNGS, SETTINGS, SWITCHES
 from safelaunch.diagnosis import advice
@@ -103,7 +104,7 @@ class _Adviser:
         }
         lossy = [e.record for run in launches for e in run.all(records.Lossy) if run.stage(e) == stage]
         self.split_is_lossy = any(record.rung == "micro_batch" for record in lossy)
-        self.has_spilled = any(run.stage(e) == stage for run in launches for e in run.all(records.Spilled))
+        self.spilled = [e.record for run in launches for e in run.all(records.Spilled) if run.stage(e) == stage]
         self.result = Advice()
         self.missing: dict[str, str] = {}  # what has no flag, and its rung
 
@@ -120,9 +121,8 @@ class _Adviser:
         for key, value in self.settings.items():
             self._setting(key, value)
         result = self.result
-        if self.has_spilled and not self.treated:
-            result.text.append("Keep safelaunch in front: the job does not always fit, and spilling has been enough.")
-            result.no_flag.append("spill")
+        if self.spilled and not self.treated:
+            self._instead_of_spill()
         if result.flags:
             result.text.insert(0, f"Add to the script's arguments: {shlex.join(result.flags)}")
         result.text.extend(f"Set {name}={shlex.quote(value)}" for name, value in result.environment.items())
@@ -157,6 +157,24 @@ class _Adviser:
         # Only the first split is recorded, and a longer batch may have come later and been split further.
         rows_fit = min(min(record.rows, (record.treatment.part_tokens or 0) // self.longest) for record in splits)
         new = largest_divisor(old, rows_fit // rows_each)
+        self._smaller_batch(old, new)
+
+    def _instead_of_spill(self) -> None:
+        """The share of a batch that fitted says how many of its rows would."""
+        share = min(
+            each.free_bytes / (each.free_bytes + each.moved_bytes + each.managed_bytes) for each in self.spilled
+        )
+        old = self.facts.get("micro_batch", 0)
+        if (rows := int(old * MARGIN * share)) and {each.work for each in self.spilled} == {"a batch"}:
+            self._smaller_batch(old, largest_divisor(old, rows))
+            self.result.text.append("If the rows of a batch depend on each other, a smaller one changes the training.")
+        else:
+            self.result.text.append(
+                "Keep safelaunch in front: the job does not always fit, and spilling has been enough."
+            )
+            self.result.no_flag.append("spill")
+
+    def _smaller_batch(self, old: int, new: int) -> None:
         accumulation = (self.facts.get("accumulation") or 1) * old // new
         words = option(self.names.micro_batch, new) if self.names.micro_batch else []
         words += option(self.names.accumulation, accumulation) if words and self.names.accumulation else []

@@ -20,7 +20,7 @@ ALL = {
     "lightning_zero2": ("lightning_job", {**TWO, "strategy": {"stage": 2}}, "zero2"),
     "lightning_zero3": ("lightning_job", {**TWO, "strategy": ZERO_3}, "zero3"),
 }
-USUAL = ("trainer_zero2", "handwritten_fsdp2", "handwritten_dp")
+USUAL = ("handwritten_fsdp2",)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ def test_a_different_layer_trains_every_few_steps_and_the_optimizer_state_grows(
     assert run.records(Forecast)[0].what == "optimizer state"
 
 
+@pytest.mark.variation
 def test_a_lora_pattern_matches_nothing_under_a_deepspeed_config_made_in_code(jobs):
     options = {"launcher": "torchrun", "on": "deepspeed", "zero": {"stage": 2}, "optimizer": "adam", "width": 512}
     run, roomy = jobs.pair("loop_job", room=440, steps=3, words=("--lora_dim", "64"), **options)

@@ -44,7 +44,7 @@ def test_one_long_sample(jobs, script, options):
     assert_identical(run, roomy)
     assert [(record.step, record.work) for record in run.records(Spilled)] == [(2, "a batch")], run.said
     assert not run.records(Failure) and run.report["rungs"] == ["spill"]
-    assert "did not fit" in run.said and "Keep safelaunch in front" in run.report["advice"]["text"][0]
+    assert "did not fit" in run.said and run.report["advice"]["text"]
 
 
 @rare

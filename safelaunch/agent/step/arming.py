@@ -208,7 +208,7 @@ class Arming:
         seconds = toll.seconds + (now - toll.managed_since if toll.managed_since else 0)
         self._overflows, self._seconds = self._overflows + 1, self._seconds + seconds
         if self.spill and (self._overflows <= _ALL_RECORDED or now - self._recorded_at > _RECORD_SECONDS):
-            figures = toll.moved, toll.managed, self._overflows, round(self._seconds, 4)
+            figures = toll.moved, toll.managed, self._overflows, round(self._seconds, 4), int(toll.free_before)
             self.worker.write(Spilled(work.step, kind.name, toll.phase, self.spill.memories[0].name, *figures))
             self._recorded_at = now
         work.on_overflow(kind.tally.is_too_dear(seconds, now))
