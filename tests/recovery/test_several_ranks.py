@@ -51,7 +51,7 @@ def test_ddp_with_a_loss_that_gathers_splits_on_all_ranks_alike(jobs):
     "zero",
     [
         pytest.param({"stage": 1}, marks=pytest.mark.variation),
-        {"stage": 2},
+        pytest.param({"stage": 2}, marks=pytest.mark.variation),
         {"stage": 3, "stage3_param_persistence_threshold": 100},
     ],
     ids=["zero1", "zero2", "zero3"],
