@@ -52,7 +52,8 @@ def test_every_patched_name_is_listed():
 @pytest.mark.slow
 @pytest.mark.old_stack
 def test_the_installed_libraries_lack_none():
-    assert interpreter.withdrawn(PYTHON, Policy(), environment()) == []
+    on_the_old_stack = "torch 2.6.0 has no torch._C._storage_Use_Count, so these are off: spill"
+    assert set(interpreter.withdrawn(PYTHON, Policy(), environment())) <= {on_the_old_stack}
 
 
 def test_a_release_below_the_range_is_only_watched(monkeypatch):

@@ -38,7 +38,7 @@ def metrics(run):
 
 @pytest.mark.parametrize(
     ("script", "options"),
-    [pytest.param(*LOOPS[n], id=n, marks=pytest.mark.old_stack if n in USUAL else rare) for n in LOOPS],
+    [pytest.param(*LOOPS[n], id=n, marks=[rare] * (n not in USUAL)) for n in LOOPS],
 )
 def test_one_long_sample(jobs, script, options):
     run, roomy = jobs.pair(script, **DEEP, **options)
