@@ -28,7 +28,7 @@ _MOST_ITEMS = 256  # of a list among the inputs that are looked at
 _FETCHES_AHEAD = 2  # a loader's batch is trained on in this step or, as under Accelerate, in the next
 _ALL_RECORDED, _RECORD_SECONDS = 32, 60
 _LONG_LIFE = 3  # steps
-_LONG_LIVED_SHARE = 0.02  # of the card; a library's work space is less
+_LONG_LIVED_SHARE = 0.02  # of the memory in use; a library's work space is less
 
 
 @dataclass
@@ -158,7 +158,7 @@ class Arming:
         self._pools = [(pool, age + 1) for pool, age in self._pools]
         self.between_steps()
         staying = [pool for pool, age in self._pools if age == _LONG_LIFE]
-        sizes = {pool.live(): torch.cuda.get_device_properties(pool.card).total_memory for pool in staying}
+        sizes = {pool.live(): device.Gpu(pool.card).read().used for pool in staying}
         return sum(live for live, total in sizes.items() if live > _LONG_LIVED_SHARE * total)
 
     def between_steps(self) -> None:
