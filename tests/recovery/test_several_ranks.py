@@ -56,7 +56,6 @@ def test_ddp_with_a_loss_that_gathers_splits_on_all_ranks_alike(jobs):
     ],
     ids=["zero1", "zero2", "zero3"],
 )
-@pytest.mark.old_stack
 def test_zero_is_rescued_and_loses_no_step(jobs, zero):
     # With adapters, DeepSpeed drops an empty group that the scheduler of the oldest transformers still counts on.
     lora = zero["stage"] == 2 and not jobs.variables
@@ -77,7 +76,6 @@ def test_zero3_recomputes_and_chunks_in_step(jobs):
 
 
 @pytest.mark.variation
-@pytest.mark.old_stack
 def test_fsdp_is_rescued_and_loses_no_step(jobs):
     run, roomy = jobs.pair("trainer_job", launcher="torchrun", fsdp=2, optimizer="adam", **LONG)
     run.assert_same_as(roomy, starts=2)

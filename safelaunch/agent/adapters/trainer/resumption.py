@@ -83,6 +83,8 @@ class Resumption:
         if receipt and receipt.ours:
             self._for_now.enter_context(replaced(trainer, "_load_from_checkpoint", nothing))
             patches.enter_context(wrapped(trainer, "_load_rng_state", self._load_random))
+        elif receipt:
+            patches.enter_context(wrapped(trainer, "_load_rng_state", _load_trusted))
         return self.path
 
     def _load_position(self, original: Callable[..., Any], path: str) -> Any:
@@ -181,3 +183,9 @@ class Resumption:
             control.should_training_stop = "should_training_stop" in self.owed
             self.trainer._load_rng_state(self.path)
         self.owed, self._in_resumed_epoch = (), False
+
+
+def _load_trusted(original: Callable[..., None], path: str) -> None:
+    """This run wrote the file. Older releases cannot read their own random state under torch 2.6's safe default."""
+    with wrapped(torch, "load", lambda load, *args, **options: load(*args, **{"weights_only": False, **options})):
+        original(path)
