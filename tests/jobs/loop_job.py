@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import os
 import random
+import sys
 from pathlib import Path
 
 import common
@@ -168,6 +169,8 @@ if chosen.on == "accelerate":
 if chosen.on == "deepspeed":
     import deepspeed
 
+    if sys.version_info < (3, 10):  # the old stack's torch lacks the headers to build this faster all-reduce
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     config = {
         "train_micro_batch_size_per_gpu": chosen.batch,
         "gradient_accumulation_steps": chosen.accumulation,
