@@ -6,6 +6,8 @@ import pytest
 
 from safelaunch.core.records import Failure, Lossy, Saved, Training
 from tests.harness import guarded_words, job_words, on_a_small_disk, run_command
+
+pytestmark = pytest.mark.without_spill
 from tests.supervise.harness import may_unshare
 
 LONG = {"long": {"13": 1024}, "room": 90, "steps": 5}
@@ -217,8 +219,6 @@ def test_shards_are_saved_under_a_cap_that_holds_one_checkpoint(jobs):
 
 LOOP_IN_A_FUNCTION = """
 import safelaunch, torch
-
-pytestmark = pytest.mark.without_spill
 def train():
     model = torch.nn.Linear(2, 2)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
