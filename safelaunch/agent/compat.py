@@ -80,7 +80,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names(("exit_status",), "os", "_exit"),
     ),
     "torch": (
-        Names(ALL, "torch", "save _foreach_copy_ _C._are_functorch_transforms_active"),
+        Names(ALL, "torch", "save load _foreach_copy_ _C._are_functorch_transforms_active"),
         Names(ALL, "torch:Tensor", "_version"),
         Names(ALL, "torch.autograd", "backward"),
         Names(ALL, "torch.nn:Module", "__call__ _call_impl _compiled_call_impl ._modules ._parameters ._buffers"),
@@ -123,7 +123,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names(("offload",), "torch:Tensor", "_base"),
         Names(("offload_idle", "offload_optimizer"), "torch.optim:Optimizer", "._optimizer_step_post_hooks"),
         Names(("offload_optimizer",), "torch", "zeros_like"),
-        Names(ON_CHECKPOINTS, "torch", "load amp.GradScaler.unscale_ amp.GradScaler.update"),
+        Names(ON_CHECKPOINTS, "torch", "amp.GradScaler.unscale_ amp.GradScaler.update"),
         Names(ON_CHECKPOINTS, "os", "replace rename"),
         Names(ON_CHECKPOINTS, "safetensors.torch", "save_file", if_imported=True),
         Names((), "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter", "_get_data ._workers"),
