@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from safelaunch.agent.runtime import anatomy, rng, tier
+from safelaunch.agent.runtime.patching import wrapped
 
 WEIGHTS = "pytorch_model.bin"
 _FROZEN_BYTES = 256 * 2**20  # above this, weights that never train are left out: the script loads them itself
@@ -25,6 +27,11 @@ def read(path: Path) -> Any:
     """The tensors are views of the file, and must be copied before anything writes to them."""
     with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED):
         return torch.load(path, map_location="cpu", mmap=True, weights_only=False)
+
+
+def trusted() -> contextlib.AbstractContextManager[None]:
+    """Around a library's loading of what this run wrote. Older releases cannot read it under torch's safe default."""
+    return wrapped(torch, "load", lambda load, *args, **options: load(*args, **{"weights_only": False, **options}))
 
 
 def _optimizer_file(path: Path, index: int) -> Path:

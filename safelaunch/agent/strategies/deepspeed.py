@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from safelaunch.agent.checkpoint import tensors
 from safelaunch.agent.checkpoint.past import Save
 from safelaunch.agent.runtime import anatomy, identity, measure, tier
 from safelaunch.agent.runtime.patching import nothing, replaced, wrapped
@@ -134,7 +135,7 @@ class ZeroStrategy(Strategy):
     def load(self, path: Path) -> None:
         # State that is kept on disk because the host has no room for it cannot be read into memory either.
         on_disk = "offload_optimizer" in self.worker.in_force and self.memory.where.type == "cpu"
-        with wrapped(torch, "load", _mapped) if on_disk else contextlib.nullcontext():
+        with tensors.trusted(), wrapped(torch, "load", _mapped) if on_disk else contextlib.nullcontext():
             found, _ = self.engine.load_checkpoint(str(path), load_module_strict=not hasattr(self.model, "peft_config"))
         if found is None:
             raise RuntimeError(f"DeepSpeed found no checkpoint in {path}")

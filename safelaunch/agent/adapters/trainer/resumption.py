@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from safelaunch.agent.adapters.trainer.trainer_loop import TrainerLoop
-from safelaunch.agent.checkpoint import store
+from safelaunch.agent.checkpoint import store, tensors
 from safelaunch.agent.checkpoint.loop_state import own_or_any
 from safelaunch.agent.runtime import identity, rng
 from safelaunch.agent.runtime.patching import nothing, replaced, wrapped
@@ -186,6 +186,5 @@ class Resumption:
 
 
 def _load_trusted(original: Callable[..., None], path: str) -> None:
-    """This run wrote the file. Older releases cannot read their own random state under torch 2.6's safe default."""
-    with wrapped(torch, "load", lambda load, *args, **options: load(*args, **{"weights_only": False, **options})):
+    with tensors.trusted():
         original(path)
