@@ -8,7 +8,6 @@ from safelaunch.core.records import Failure, Lossy, Saved, Training
 from tests.harness import guarded_words, job_words, on_a_small_disk, run_command
 
 pytestmark = pytest.mark.without_spill
-from tests.supervise.harness import may_unshare
 
 LONG = {"long": {"13": 1024}, "room": 90, "steps": 5}
 TWO = {**LONG, "long": {"21": 1024}, "ranks": 2, "launcher": "torchrun"}
