@@ -6,6 +6,7 @@ import pytest
 
 from safelaunch.core.records import Failure, Lossy, Saved, Training
 from tests.harness import guarded_words, job_words, on_a_small_disk, run_command
+from tests.supervise.harness import may_unshare
 
 pytestmark = pytest.mark.without_spill
 
