@@ -6,14 +6,13 @@ import pytest
 
 from safelaunch.core.records import AttemptEnded
 from safelaunch.watch.cgroup import Cgroup
-from tests.harness import guarded_words, job_words, run_command
+from tests.harness import WITHOUT_SPILL, guarded_words, job_words, run_command
 from tests.jobs.kernel import NAMES
 from tests.supervise.harness import may_unshare
 
 CGROUP = Cgroup.find()
 LONG = {"long": {"13": 1024}, "room": 90, "steps": 5, "api": True}
 pytestmark = [
-    pytest.mark.without_spill,
     pytest.mark.cpu,
     pytest.mark.skipif(not (CGROUP and may_unshare("--map-root-user", "--mount")), reason="needs a mount namespace"),
 ]
@@ -26,16 +25,20 @@ def in_a_fake_cgroup(jobs, words):
     return run_command(jobs.fresh(), hidden, FAKE_CGROUP=f"{CGROUP.version}:{own}")
 
 
-def test_the_batch_that_would_be_fatal_is_foreseen(jobs):
+@pytest.mark.parametrize(
+    ("sets", "said"),
+    [((), "went to disk"), pytest.param([WITHOUT_SPILL], "before memory runs out", marks=pytest.mark.variation)],
+)
+def test_the_batch_that_would_be_fatal_is_foreseen(jobs, sets, said):
     assert in_a_fake_cgroup(jobs, job_words("loop_job", **LONG)).status == -9
-    run = in_a_fake_cgroup(jobs, [*guarded_words(), *job_words("loop_job", **LONG)])
+    run = in_a_fake_cgroup(jobs, [*guarded_words(*sets), *job_words("loop_job", **LONG)])
     run.assert_same_as(jobs.roomy("loop_job", **LONG), starts=1)
-    assert "before memory runs out" in run.said
+    assert said in run.said
 
 
 @pytest.mark.variation
 @pytest.mark.parametrize("script", ["loop_job", "trainer_job"])
 def test_without_foresight_the_kill_is_named_and_answered(jobs, script):
-    run = in_a_fake_cgroup(jobs, [*guarded_words("forecast=false"), *job_words(script, **LONG)])
+    run = in_a_fake_cgroup(jobs, [*guarded_words("forecast=false", WITHOUT_SPILL), *job_words(script, **LONG)])
     run.assert_same_as(jobs.roomy(script, **LONG), no_step_twice=False)
     assert run.records(AttemptEnded)[0].diagnosis.cause == "oom_killer"

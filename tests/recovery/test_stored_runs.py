@@ -3,6 +3,7 @@
 import json
 import shlex
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -76,4 +77,7 @@ def test_its_recipes_mean_the_same(release):
     words = [SAFELAUNCH[0], "-c", show, *map(str, sorted(release.glob("recipes/*.yaml")))]
     new, old = (json.loads(subprocess.check_output(words, cwd=code)) for code in (ROOT, release))
     assert len(old) == 8
+    for policy, path in zip(new, words[3:]):
+        if "\nladder:" not in Path(path).read_text():  # it takes the default's, which has gained a rung
+            policy["ladder"].remove("spill")
     assert_holds(new, old)

@@ -71,7 +71,7 @@ def test_two_nodes(site, jobs, launcher, trouble):
     run = outcome(site, *nodes)
     in_place = launcher == "torchrun" and trouble is TOO_LONG
     run.assert_same_as(jobs.roomy("trainer_job", launcher=launcher, ranks=2, **options), starts=2 - in_place)
-    assert trouble is KILL or run.records(records.Failure)
+    assert trouble is KILL or run.records(records.Failure) or run.records(records.Spilled)
 
 
 @pytest.mark.variation
