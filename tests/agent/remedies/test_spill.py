@@ -130,9 +130,9 @@ def scripted_and_traced():
 
 def compiled():
     graphs = []
-    result = torch.compile(lambda x: x.sin() + torch.ones(2), backend=lambda graph, _: graphs.append(1) or graph)(
-        torch.ones(2)
-    )
+    result = torch.compile(
+        lambda x: x.sin() + torch.ones(2), backend=lambda graph, _: graphs.append(1) or graph.forward
+    )(torch.ones(2))
     torch._dynamo.reset()
     return result * len(graphs)
 
