@@ -2,7 +2,7 @@ import types
 
 import pytest
 
-pytestmark = [pytest.mark.gpu, pytest.mark.without_spill]
+pytestmark = pytest.mark.gpu
 
 
 def test_paged_optimizer_state_stays_off_the_card_after_a_resume(monkeypatch):
@@ -10,6 +10,7 @@ def test_paged_optimizer_state_stays_off_the_card_after_a_resume(monkeypatch):
     import torch
 
     from safelaunch.agent.remedies import paging
+    from safelaunch.agent.runtime import tier
 
     def paged(*shape, dtype, device):
         """Managed memory looks like the host's to torch. The library's own kernels cannot run on a simulated card."""
@@ -30,5 +31,5 @@ def test_paged_optimizer_state_stays_off_the_card_after_a_resume(monkeypatch):
     before = torch.cuda.memory_allocated()
     second.load_state_dict(first.state_dict())
     assert torch.cuda.memory_allocated() == before
-    assert paging.holds(second.state[weight]["state2"])
+    assert tier.is_paged(second.state[weight]["state2"])
     assert second.state[weight]["state2"].eq(3).all()
