@@ -20,12 +20,9 @@ ALL = {
     "lightning_zero2": ("lightning_job", {**TWO, "strategy": {"stage": 2}}, "zero2"),
     "lightning_zero3": ("lightning_job", {**TWO, "strategy": ZERO_3}, "zero3"),
 }
-USUAL = ("handwritten_fsdp2",)
 
 
-@pytest.mark.parametrize(
-    ("script", "options", "parallelism"), [pytest.param(*ALL[n], id=n, marks=[rare] * (n not in USUAL)) for n in ALL]
-)
+@pytest.mark.parametrize(("script", "options", "parallelism"), [pytest.param(*ALL[n], id=n, marks=rare) for n in ALL])
 def test_one_long_sample(jobs, script, options, parallelism):
     """Its logits alone are larger than the card's room, so both tiers are needed."""
     run, roomy = jobs.pair(script, **with_a_long_sample(options))

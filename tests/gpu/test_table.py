@@ -29,7 +29,7 @@ LOOPS = {
     "composer": ("composer_job", {}, "single"),
     "composer_ddp": ("composer_job", TWO, "ddp"),
 }
-USUAL = ("trainer", "trainer_zero3", "trainer_fsdp2", "handwritten_ddp", "handwritten_fsdp1", "lightning", "composer")
+USUAL = ("trainer", "trainer_zero3", "trainer_fsdp2", "handwritten_ddp", "handwritten_fsdp1")
 JOB = {"layers": 12, "vocabulary": 4000, "batch": 4, "steps": 3, "optimizer": "adam", "api": True, "room": 84}
 
 
