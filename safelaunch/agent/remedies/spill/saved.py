@@ -99,17 +99,13 @@ class SavedTensors:
         if view.tensor is not None:
             return view.tensor
         assert block.below is not None
-        storage = (
-            block.below.untyped_storage() if block.where.type == "cpu" else block.storage
-        )  # a file serves as it is
+        # A mapped file serves as it is.
+        storage = block.below.untyped_storage() if block.where.type == "cpu" else block.storage
         if storage is None:
             torch.cuda.current_stream(block.where).wait_event(block.copied)
             storage = block.storage = block.below.to(block.where, non_blocking=True).untyped_storage()
             self._blocks[storage._cdata] = block
         return torch.empty(0, dtype=view.dtype, device=block.where).set_(storage, *view.layout)
-
-    def held(self, where: torch.device) -> int:
-        return sum(block.storage.nbytes() for block in self._blocks.values() if block.where == where)
 
     def move(self, memory: device.Host, wanted: float) -> int:
         """Frees so many bytes, as far as there is room below. Returns how many it has freed."""
