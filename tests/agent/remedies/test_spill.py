@@ -33,7 +33,10 @@ def fragile_in_place(x: torch.Tensor) -> None:
 def spill(worker_with):
     made = Spill(worker_with())
     torch.optim.SGD(nn.Linear(1, 1).parameters())  # this imports dynamo, as in any job that trains
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # with more, the first computation of a process sometimes rounds in another way
     yield made
+    torch.set_num_threads(threads)
     made.disarm()
     failures.clear()
 
