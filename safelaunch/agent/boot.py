@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safelaunch.agent.runtime import builds, exits, heartbeat, identity, options
+from safelaunch.agent.runtime.chance_seeds import chance_seeds_of
 from safelaunch.agent.runtime.patching import wrap
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.core import secrets
@@ -39,10 +40,11 @@ ADAPTERS: tuple[tuple[str, str, str, Capability], ...] = (
     ("pytorch_lightning.loggers.tensorboard", "adapters.trackers", "pytorch_lightning.loggers", "trackers"),
 )
 
+AfterImport = Callable[[str, Callable[[Any], None]], None]
 current: Worker | None = None
 
 
-def enter(after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
+def enter(after_import: AfterImport) -> None:
     global current
     worker = Worker()
     if "exit_status" not in worker.lacks("python"):
@@ -58,7 +60,7 @@ def enter(after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
     os.register_at_fork(after_in_child=worker.forget_process)
     options.watch_parsers(worker)
     after_import("omegaconf", options.watch_omegaconf)
-    after_import("torch", lambda _: _greet(worker))
+    after_import("torch", lambda torch: _greet(worker, torch, after_import))
     after_import("torch.utils.file_baton", lambda module: builds.watch(worker, module))
     for imported, name, scope, needs in ADAPTERS:
         after_import(imported, functools.partial(_install, worker, name, scope, needs))
@@ -72,7 +74,7 @@ def _install(worker: Worker, name: str, scope: str, needs: Capability, module: A
             importlib.import_module(f"safelaunch.agent.{name}").install(worker, module)
 
 
-def _greet(worker: Worker) -> None:
+def _greet(worker: Worker, torch: Any, after_import: AfterImport) -> None:
     """A worker's helpers (loader workers, compilers) say nothing unless they train. A rank that it starts does."""
     mark = ".elastic" * ("TORCHELASTIC_RUN_ID" in os.environ)
     me = f"{worker.stage}.{identity.place()[0]}{mark}"
@@ -82,6 +84,9 @@ def _greet(worker: Worker) -> None:
     if parent is None or (parent != me and not spawned and (parent.startswith(worker.stage) or mark not in parent)):
         os.environ[identity.WORKER_VARIABLE] = me
         worker.hello()
+        with worker.guard("seeds"):
+            chance_seeds_of(worker).torch_imported(torch)
+            after_import("numpy.random", chance_seeds_of(worker).numpy_imported)
 
 
 def _report_children(worker: Worker) -> None:

@@ -84,6 +84,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
     "python": (
         Names((), "importlib._bootstrap", "._initializing"),
         Names((), "builtins", "open"),
+        Names((), "numpy.random.bit_generator", "randbits", if_imported=True),
         Names((), "argparse:ArgumentParser", "parse_known_args ._actions"),
         Names((), "omegaconf:OmegaConf", "from_dotlist", if_imported=True),
         Names(("exit_status",), "threading", "_register_atexit"),

@@ -34,6 +34,7 @@ from safelaunch.agent.runtime import (
 )
 from safelaunch.agent.runtime.appointment import Appointment
 from safelaunch.agent.runtime.batch import Batch
+from safelaunch.agent.runtime.chance_seeds import chance_seeds_of
 from safelaunch.agent.runtime.status import Capabilities, Status
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.agent.saving import SavedLoop, store_for
@@ -111,6 +112,8 @@ class Loop(SavedLoop):
         status.step, status.first_step, status.total_steps, self._resumed_from = step, step, total_steps, resumed_from
         worker.hello()
         rng.note_origins()
+        with worker.guard("seeds"):
+            chance_seeds_of(worker).loop_begins()
         if strategy.memory.name == "cuda":
             for memory in strategy.memories:
                 device.limit_card(memory.where.index, worker.policy)

@@ -31,6 +31,10 @@ class RunFolder:
         return self.root / "receipts"
 
     @property
+    def seeds(self) -> Path:
+        return self.root / "seeds"
+
+    @property
     def leases(self) -> Path:
         """One numbered file for each time that the command was given. The highest is renewed while the run lives."""
         return self.root / "leases"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -24,11 +25,12 @@ from safelaunch.core.records import (
     Saved,
     Training,
 )
-from safelaunch.core.rungs import RUNG_OF, SETTINGS
+from safelaunch.core.rungs import RUNG_OF, SAME_SEEDS, SETTINGS
 from safelaunch.core.values import immutable
 from safelaunch.core.workers import Roster
 
 _ELSEWHERE = "Expected all tensors to be on the same device"
+_TAKEN = re.compile("FileExistsError|already exists")
 
 
 def decide(entries: Sequence[Entry[Any]], plan: Plan, diagnosis: Diagnosis, *, flags: Mapping[str, int]) -> Decision:
@@ -94,9 +96,8 @@ class _Case:
         if kind in ("transient", "hang"):
             return self.restart() or self.say("end", "the recipe allows no restart")
         if kind == "error":
-            return (
-                self.undo() or self.without_checkpoint() or self.say("end", "an ordinary error, which is not retried")
-            )
+            decision = self.with_other_seeds() or self.undo() or self.without_checkpoint()
+            return decision or self.say("end", "an ordinary error, which is not retried")
         if kind not in MEMORY_KINDS:
             return self.say("end", "no remedy applies")
         if not self.plan.policy.ladder and not self.plan.policy.remedies:
@@ -218,14 +219,23 @@ class _Case:
             return None
         return self.retake(_without(self.remedies, suspects[-1:]), words.undone(suspects[-1]))
 
+    def with_other_seeds(self) -> Decision | None:
+        """The script may name its folder at random, and insist that it is new."""
+        is_taken = any(_TAKEN.search(line) for line in self.diagnosis.evidence)
+        return self.before_resuming(SAME_SEEDS, "the script wants a folder of a new name") if is_taken else None
+
     def without_checkpoint(self) -> Decision | None:
         """The job may have changed its model or optimizer as it trained, so that a new one cannot take the state."""
+        is_loading = self.diagnosis.phase == "resume"
+        return self.before_resuming("resume", "the checkpoint could not be loaded") if is_loading else None
+
+    def before_resuming(self, suspect: str, why: str) -> Decision | None:
+        """Tries once more without something that only a relaunch with a checkpoint has."""
         saves = [e for e in select(self.entries, Saved) if e.attempt < self.plan.attempt]
-        is_loading = self.diagnosis.phase == "resume" and not self.training
-        if not (is_loading and saves and "restart" in self.plan.policy.remedies) or "resume" in self.remedies.barred:
+        if self.training or not (saves and "restart" in self.plan.policy.remedies) or suspect in self.remedies.barred:
             return None
-        remedies = replace(self.remedies, barred=(*self.remedies.barred, "resume"))
-        return replace(self.say("relaunch", "the checkpoint could not be loaded"), remedies=remedies)
+        remedies = replace(self.remedies, barred=(*self.remedies.barred, suspect))
+        return replace(self.say("relaunch", why), remedies=remedies)
 
     def passed(self, step: int | None) -> bool:
         return self.diagnosis.step is not None and self.diagnosis.step > (step or 0)

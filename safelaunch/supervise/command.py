@@ -183,6 +183,12 @@ def shell_texts(command: Command) -> dict[str, str]:
     return texts
 
 
+def code_of(command: Command) -> list[str]:
+    """That of the script, and of the scripts that it names."""
+    named = (word for word in (command.script or "", *words_of(command)) if word.endswith(".py"))
+    return [*map(_head, named), *(shell_texts(command).values() if command.is_shell else ())]
+
+
 def _head(path: str) -> str:
     """The start of a text file, and nothing for any other."""
     if not os.path.isfile(path) or not os.access(path, os.R_OK):

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import os
+import re
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
 from safelaunch.core.allocator import allocator_environment
 from safelaunch.core.folder import PLAN_VARIABLE, SHIM_VARIABLE, RunFolder
 from safelaunch.core.records import Plan
+from safelaunch.supervise.command import Command, code_of
 
 SHIM = Path(__file__).resolve().parents[1] / "agent" / "shim"
+_HASH_SEED = "PYTHONHASHSEED"
+_USES_HASH_SEED = re.compile(rf"""{_HASH_SEED}(?!["']\]\s*=[^=])""")  # a Python that is running sets it in vain
 
 
 def job_environment(environ: Mapping[str, str], folder: RunFolder, plan: Plan) -> dict[str, str]:
@@ -25,3 +30,10 @@ def job_environment(environ: Mapping[str, str], folder: RunFolder, plan: Plan) -
         if memory := remedies.settings.get("allocator"):
             job.update(allocator_environment(job, gpu=memory == "device"))
     return job
+
+
+def hash_seed(command: Command, folder: RunFolder) -> dict[str, str]:
+    """One for the whole run, since it decides the order of `list(set(labels))`. A script may choose it where unset."""
+    if os.environ.get(_HASH_SEED) or any(map(_USES_HASH_SEED.search, code_of(command))):
+        return {}
+    return {_HASH_SEED: str(zlib.crc32(os.fsencode(folder.root.name)))}

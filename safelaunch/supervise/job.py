@@ -18,7 +18,7 @@ from safelaunch.supervise.backup import Backup
 from safelaunch.supervise.command import Command, shell_texts
 from safelaunch.supervise.crew import Crew, remove_build_locks
 from safelaunch.supervise.delivery import Delivery, is_in_our_group
-from safelaunch.supervise.environment import job_environment
+from safelaunch.supervise.environment import hash_seed, job_environment
 from safelaunch.supervise.narrator import Narrator
 from safelaunch.supervise.relay import Relay
 from safelaunch.supervise.script import Script
@@ -55,7 +55,7 @@ class Job:
         session.signals.on_resize = self.relay.follow_window
         self.tree = Tree(
             _words(session, plan),
-            job_environment(os.environ, folder, plan),
+            job_environment({**os.environ, **hash_seed(session.command, folder)}, folder, plan),
             stdout=self.relay.stdout.inlet,
             stderr=self.relay.stderr.inlet,
             ignored=[*session.signals.ignored, *_ignored(session.command)],

@@ -53,6 +53,14 @@ def test_a_checkpoint_of_this_run_that_cannot_be_loaded_is_given_up_once(is_ours
     assert run.end("error", "resume", training=None).action == "end"
 
 
+def test_a_folder_that_exists_already_gets_one_try_with_other_seeds():
+    run, evidence = Timeline(), ("FileExistsError: [Errno 17] File exists: 'runs/4711'",)
+    run.entries.append(Entry(Saved(5, "checkpoint", "rescue"), 0, 1, "worker-1"))
+    run.end("host_oom", "forward", "killed")
+    actions = [run.end("error", "load", training=None, evidence=evidence).action for _ in range(2)]
+    assert actions == ["relaunch", "end"]
+
+
 def test_a_gpu_job_that_fills_the_host_never_climbs_the_ladder():
     run = Timeline()
     rungs = [rung for _ in range(4) for rung in run.end("host_oom", "data", "loader_worker").rungs]

@@ -23,6 +23,13 @@ blocks(500, 1)
 """
 
 
+@rare
+def test_a_relaunch_gets_the_seed_that_the_card_had_by_chance(jobs):
+    faults = [{"at": "forward", "step": 5, "do": "hog"}]
+    run = jobs.guarded("unseeded_job", "redo=false", "ladder=[allocator]", faults=faults, room=90)
+    assert (run.status, [each.step for each in run.records(Training)]) == (0, [0, 5]), run.said
+
+
 def test_expandable_segments_cure_fragmentation(jobs):
     words = [*guarded_words(flags=("--memory-limit", "1GiB")), sys.executable, "-c", FRAGMENTS]
     run = run_command(jobs.fresh(), words)

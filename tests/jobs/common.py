@@ -39,6 +39,7 @@ DEFAULTS = {
     "leak": 0,  # MiB a step
 }
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+HASH_SEED = os.environ.get("PYTHONHASHSEED")
 GIVEN = json.loads(next(word for word in sys.argv[1:] if word.startswith("{")))
 if "LOCAL_RANK" not in os.environ:  # Trainer would spread the job over all the cards that it sees
     _cards = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3").split(",")

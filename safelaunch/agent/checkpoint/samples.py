@@ -1,4 +1,4 @@
-"""Tells whether a script has made the same dataset again, as it does not with a `train_test_split` that has no seed.
+"""Tells whether a script has made the same dataset again, as it does not with a split whose seed comes from the clock.
 
 No sample is fetched, since that runs the job's code. The first items of what each dataset holds stand for it.
 """

@@ -103,6 +103,7 @@ class Worker:
         self.journal = Journal(self.folder.journal, writer, attempt=self.attempt)
         self.orders = Orders(self.folder.orders(self.attempt))
         self.greeted = False
+        self.start: int | None = None  # how often this rank's command had been started before, in this attempt
         self.loop = None
         self.phase: Phase | None = "load"
         self.moves = 0
@@ -141,7 +142,7 @@ class Worker:
         self.greeted = True
         self.write_hello()
         with self.guard("start"):
-            self.claim("start")
+            self.start = self.claim("start")
         for hook in self.on_hello:
             with self.guard("start"):
                 hook()

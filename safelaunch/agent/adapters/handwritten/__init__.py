@@ -89,8 +89,10 @@ class LoopFinder:
     def _fetch(self, original: Callable[..., Any], iterator: Any) -> Any:
         fetch = getattr(self.worker.loop, "fetch", None)
         batch = fetch(original, iterator) if fetch else original(iterator)
-        if self._looking:
+        if self._looking and not self.worker.adopted:
             self._note_generators()
+            with self.worker.guard("data"):
+                self.seen.note_batch(batch)
         return batch
 
     def _call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -115,7 +115,7 @@ class HandwrittenLoop(Loop):
         self.begin(name, receipt.step if receipt else 0, None, receipt.path if receipt else None)
         if "resume" in self.can:
             with worker.guard("followers"):
-                self._script.note_start()
+                self._script.note_start(self.seen.first_batch)
             self.replay = Replay(self, receipt, self.call, self._script.followers) if receipt else None
             self.readings = self.replay.readings if self.replay else Readings()
             readings.install()
@@ -123,6 +123,7 @@ class HandwrittenLoop(Loop):
         if self.replay:
             worker.before_success, self._script.saves = self.recover, dict(self.replay.saved.get("saves", {}))
             self.skipped, self.outlines = self.replay.skipped, self.replay.outlines or self.outlines
+            self.replay.check_first_batch(self.seen.first_batch)
         self.root._compiled_call_impl = self._intercept
 
     def script_saves(self, *args: Any) -> None:

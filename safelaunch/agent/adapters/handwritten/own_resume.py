@@ -9,6 +9,7 @@ import torch
 
 from safelaunch.agent.loop import Loop
 from safelaunch.agent.runtime import anatomy, peers, rng
+from safelaunch.agent.runtime.chance_seeds import chance_seeds_of
 from safelaunch.core import journal, receipts, words
 from safelaunch.core.records import Hello, Training, Unverified
 
@@ -39,4 +40,5 @@ def leave_to_the_script(loop: Loop, name: str) -> None:
     for group in receipts.signed(worker.folder, name):
         receipts.withdraw(worker.folder, group[0])
     loop.withdraw_checkpoints(words.RESUMES_ITSELF)
+    chance_seeds_of(worker).draw_anew()
     worker.write(Unverified("resume", words.RESUMED_ITSELF))

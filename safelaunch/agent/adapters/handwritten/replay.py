@@ -36,6 +36,7 @@ from safelaunch.core.receipts import Receipt
 from safelaunch.core.records import Lossy, Unverified
 
 _OWN_WRITES = "the script changes the weights itself, and the checkpoint may be from the middle of that"
+_OTHER_DATA = "the data that it loads now is not the data that was trained on"
 _ROWS, _TOKENS = 3, 7  # of the one real batch, from whose outputs the shapes of all others follow
 
 
@@ -81,6 +82,10 @@ class Replay:
             self._is_doubted = True
             self.worker.write(Unverified("resume", f"while the finished steps were skipped, {why}", self.receipt.step))
 
+    def check_first_batch(self, digest: str | None) -> None:
+        if self.state.is_own and self.saved.get("first_batch") not in (None, digest):
+            self.abandon(_OTHER_DATA)
+
     def loader_begins(self, count: int, loader: Any) -> None:
         """Dropout draws on the generator that also seeds a shuffle, and it is left out now."""
         if count < len(self.saved["loaders"]):
@@ -117,7 +122,7 @@ class Replay:
         with self.unseen(), self.draws.apart():
             is_checked = count == self.forwards and self.state.is_own
             if count > self.forwards or (is_checked and rng.digest((args, kwargs)) != self.saved["inputs"]):
-                self.abandon("the data that it loads now is not the data that was trained on")
+                self.abandon(_OTHER_DATA)
             shapes = self.outlines.shapes_of(count) if self.outlines and self.state.is_own else None
             output = self._pretended(as_batch(args, kwargs), shapes)
         return self._marked(output, (args, kwargs))
@@ -236,7 +241,7 @@ class Replay:
             self._lack(f"the forward changes `{name}`, which cannot be saved")
         self.note_use(())
         if self.state.is_own and self.draws.are_others(self.state.random):
-            self._lack("the script draws random numbers that depend on those of the model, or that have no seed")
+            self._lack("the script draws random numbers that depend on those of the model, or that have a new seed")
         if self._saved_in in (None, AFTER_UPDATE):
             self._release_files()
         made_up, strategy, twins = self.made_up, self.loop.strategy, self.saved.get("followers", {})

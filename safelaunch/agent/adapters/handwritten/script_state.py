@@ -48,10 +48,12 @@ class ScriptState:
     def __init__(self, course: Course) -> None:
         self._course, self.followers = course, followers.Followers(course.site.strategy)
         self.saves: dict[str, str] = {}  # the script's own, by `files.key`
+        self._first_batch: str | None = None
         self._registered: Snapshot | None = None
         self._at_failure: dict[str, Any] | None = None  # the followers
 
-    def note_start(self) -> None:
+    def note_start(self, first_batch: str | None) -> None:
+        self._first_batch = first_batch
         self.followers.note_start(followers.stack(self._course.thread), self._course.site)
 
     def note_save(self, target: Path) -> None:
@@ -106,7 +108,7 @@ class ScriptState:
             raise RuntimeError(counters["registered"])
         counters.update(inputs=rng.digest(counters["inputs"]), loaders=course.loader_random[: counters["loaders"]])
         counters.update(readings=numbers.dump(counters["forwards"]), saves=dict(self.saves))
-        counters.update(skipped=list(course.skipped), kept=self.files())
+        counters.update(skipped=list(course.skipped), kept=self.files(), first_batch=self._first_batch)
         counters["outlines"] = course.outlines.dump(counters["forwards"])
         if course.state is state:  # or else the host has run ahead of the step that is saved
             counters.update(self._at_failure or self._tensors())

@@ -6,8 +6,10 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-from safelaunch.agent.runtime import device
-from safelaunch.agent.runtime.rng import Draws
+from torch.utils._pytree import tree_leaves
+
+from safelaunch.agent.runtime import device, tier
+from safelaunch.agent.runtime.rng import Draws, digest
 
 
 @dataclass
@@ -21,9 +23,14 @@ class Sightings:
     newest_load: float = 0.0  # when the newest of the files that it has loaded was written
     others_train: bool = False  # an earlier loop had another model, which may still be training
     generators: Draws | None = None  # as the optimizer was made, or as the last batch came from a loader
+    first_batch: str | None = None  # a digest of that batch, with the labels that the model may never see
 
     def note_generators(self) -> None:
         self.generators = Draws(memory.where for memory in device.in_use())
+
+    def note_batch(self, batch: Any) -> None:
+        leaves = tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
+        self.first_batch = digest([each for each in leaves if tier.is_plain(each) and not each.is_nested])
 
     def has_drawn(self) -> bool:
         """The script itself, on its way to the first forward, as for samples or noise."""

@@ -1,0 +1,87 @@
+"""The seeds that a process gets by chance. A relaunch gets the same, so a split or a shuffle without a seed repeats.
+
+The first attempt only notes them. A script that sets seeds of its own does so later, and so overrides them.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from safelaunch.agent.runtime import identity
+from safelaunch.agent.runtime.patching import wrap
+from safelaunch.agent.runtime.worker import Worker
+from safelaunch.core import receipts
+from safelaunch.core.claims import Note
+from safelaunch.core.rungs import SAME_SEEDS
+
+_MOST_GENERATORS = 16  # a script that makes more does so for each sample
+
+
+class ChanceSeeds:
+    """These are given back only for a checkpoint's sake, since another draw may be the cure, as for a port in use."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._name = worker, f"{worker.stage}.{worker.start}.{identity.place()[0]}"
+        is_barred = {"resume", SAME_SEEDS}.intersection(worker.remedies.barred)
+        self._may_resume = worker.attempt > 1 and not is_barred and bool(receipts.signed(worker.folder))
+        self._given: dict[str, Any] = {}
+        self._generators = itertools.count()
+        self._pid: int | None = None  # none in a rank that `multiprocessing` has started, whose name is known too late
+
+    def _note(self, generator: str) -> Note:
+        return Note(self._worker.folder.seeds / f"{self._name}.{generator}.json")
+
+    def _settle(self, generator: str, now: Any, give: Callable[[Any], object]) -> None:
+        note = self._note(generator)
+        if not (self._may_resume and note.exists):
+            note.keep(now)
+        elif note.earlier is not None:
+            give(note.earlier)
+            self._given[generator] = note.earlier
+
+    def torch_imported(self, torch: Any) -> None:
+        self._pid = os.getpid()
+        self._settle("python", random.getstate(), lambda state: random.setstate((state[0], tuple(state[1]), state[2])))
+        self._settle("torch", torch.initial_seed(), torch.default_generator.manual_seed)
+        self._settle("cuda", None, torch.cuda.manual_seed_all)
+
+    def numpy_imported(self, module: Any) -> None:
+        with self._worker.guard("seeds"):
+            kind, key, *rest = module.get_state()
+            self._settle("numpy", [kind, key.tolist(), *rest], lambda state: module.set_state(tuple(state)))
+            if hasattr(module.bit_generator, "randbits"):
+                wrap(module.bit_generator, "randbits", self._entropy)
+
+    def _entropy(self, original: Callable[[int], int], bits: int) -> int:
+        """For each `numpy.random.default_rng()`. Those of a loader's workers must differ from each other."""
+        drawn, count = [original(bits)], next(self._generators)
+        if self._pid == os.getpid() and count < _MOST_GENERATORS:
+            with self._worker.guard("seeds"):
+                self._settle(f"numpy{count}", drawn[0], drawn.append)
+        return drawn[-1]
+
+    def loop_begins(self) -> None:
+        """A GPU has no seed until it is first used."""
+        torch = sys.modules["torch"]
+        if self._pid == os.getpid() and torch.cuda.is_initialized() and not self._note("cuda").earlier:
+            self._note("cuda").keep(torch.cuda.initial_seed())
+
+    def draw_anew(self) -> None:
+        """A script without a seed has resumed by itself, and would go through its first batches again."""
+        torch, self._may_resume = sys.modules["torch"], False
+        if self._given.get("torch") != torch.initial_seed():
+            return
+        torch.default_generator.seed()
+        torch.cuda.seed_all()
+        if identity.place()[1] == 1:  # several ranks may have seeded these alike, and rely on that
+            for name in {"random", "numpy.random"}.intersection(sys.modules):
+                sys.modules[name].seed()
+
+
+chance_seeds_of = functools.cache(ChanceSeeds)
