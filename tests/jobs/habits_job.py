@@ -59,6 +59,7 @@ class Model(nn.Module):
         self.layers, self.carried, self.seen = nn.Sequential(*(Block() for _ in range(9))), torch.zeros(WIDTH), 0
         self.register_buffer("queue", torch.zeros(2**14, WIDTH) if has("queue") else None)
         self.register_buffer("shadow", torch.zeros(2**8, WORDS, WIDTH) if has("buffer_average") else None)
+        self.twin = nn.Linear(WIDTH, WORDS).requires_grad_(False) if has("twin") or has("assigned_twin") else None
         self.idle = nn.Linear(2, 2) if has("idle_layer") else None
         self.trailing, self.late = nn.Parameter(torch.zeros(WIDTH), requires_grad=False), 0.0
         self.figures, self.stream = {"shift": 0.0}, itertools.count() if has("second_stream") else None
@@ -86,6 +87,7 @@ class Model(nn.Module):
             x = x + 0.1 * torch.randn(x.shape, generator=self.source).to(x.device) if has("own_generator") else x
         x = self.layers(x + 0.3 * x.roll(1, 0) if has("mixed_rows") else x)
         rows, logits = x.mean(1), self.head(x)
+        logits = logits + 0.3 * self.twin(x) if self.twin else logits
         if has("carried_state") and self.training:
             self.carried = rows.detach().mean(0)
         if has("loss_outside"):
@@ -237,6 +239,10 @@ def train():
                 model.shadow.lerp_(model.head.weight.data, 0.3)
                 model.layers[0].centre.add_(0.1 * model.head.weight.data[0])
                 model.layers[1].centre = model.layers[1].centre + 0.1
+            if has("twin"):
+                model.twin.weight.data.lerp_(model.head.weight.data, 0.3)
+            if has("assigned_twin"):
+                model.twin.bias.data = 0.9999 * model.twin.bias.data + 0.0001 * model.head.bias.data
             if has("metric"):
                 metric.update(loss.detach())
             if has("held_average"):

@@ -105,6 +105,8 @@ def test_a_forward_that_takes_from_an_iterator_only_spills(jobs):
         pytest.param(["head_only", "zeroed"], hog(), marks=rare),
         pytest.param(["presaved"], hog(), marks=rare),
         pytest.param(["metric"], hog(), marks=rare),
+        pytest.param(["twin"], hog(), marks=rare),
+        pytest.param(["assigned_twin"], hog(), marks=rare),
         pytest.param(["best_weights", "reassigned_buffer"], hog(), marks=rare),
         (["buffer_average", "counts_by_shape", "idle_layer", "zeroed"], hog()),
     ],
@@ -119,10 +121,11 @@ def test_a_replay_loses_no_step(jobs, habits, faults):
 
 
 @rare
-def test_a_write_to_the_weights_that_first_came_in_the_saved_step_counts_once(jobs):
+@pytest.mark.parametrize("habit", ["decay", "assigned_twin"])
+def test_a_write_to_the_weights_that_first_came_in_the_saved_step_counts_once(jobs, habit):
     faults = [{"at": "after", "step": 1, "do": "kill"}]
     sets = "timed_min_interval=0s", "timed_share=100%"
-    run, roomy = jobs.pair("habits_job", *sets, habits=["decay"], faults=faults, **SMALL)
+    run, roomy = jobs.pair("habits_job", *sets, habits=[habit], faults=faults, **SMALL)
     assert (run.drift(roomy), run.records(Training)[-1].step) == (0, 1), run.said
 
 

@@ -17,6 +17,7 @@ from safelaunch.agent.runtime.places import Place
 from safelaunch.agent.runtime.traces import Variables
 
 _MOST_NEW_VALUES = 4096  # of a tensor under a new key; a larger one is taken for a cache
+_DEFAULTS = "generation_config"  # Seq2SeqTrainer fills it in at its first evaluation
 
 
 class Adjustments:
@@ -68,7 +69,7 @@ class Adjustments:
     def _is_the_scripts(self, place: Place, key: Any, value: Any, named: set[str]) -> bool:
         if self._owner is not None and place.holder is vars(self._owner):
             return key in own_code.attributes_named_by(self._owner.__class__)
-        is_a_librarys = isinstance(key, str) and key.startswith("_") and key not in named
+        is_a_librarys = isinstance(key, str) and (key.startswith("_") or key == _DEFAULTS) and key not in named
         return key != "training" and (not is_a_librarys or is_a_number(value))
 
     def _is_latch(self, place: Place, key: Any, value: Any) -> bool:

@@ -32,7 +32,7 @@ class Loaded:
 
     def _sums_of_shards(self) -> list[str]:
         """One shard may hold many weights, so a few of its values would say little."""
-        return [repr(each.detach().sum().item()) for each in self._strategy.weights() if tier.is_plain(each)]
+        return list(map(traces.total, filter(tier.is_plain, self._strategy.weights())))
 
     def is_written_again(self) -> bool:
         return any(self._weights.get(key, now) != now for key, now in self._weights_now().items())

@@ -63,6 +63,11 @@ def fingerprint(tensor: torch.Tensor) -> str:
     return repr((sample(tensor) if tensor.numel() > 1 else tensor).tolist())
 
 
+def total(tensor: torch.Tensor) -> str:
+    """It shows a write to any of the values. As text, so that NaN is the same as NaN."""
+    return repr(tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float32)).item())
+
+
 class Variables:
     """These are the values that a model's code can reach, as they were at one moment."""
 

@@ -159,6 +159,13 @@ class Strategy:
             named = {**self._named, **large(self.model)}
             tensors.load_parameters(copies_of_ranks.source(path, self.optimizers), named)
 
+    def frozen_in(self, path: Path) -> list[Any]:
+        """The weights that no optimizer has, as far as this checkpoint holds them."""
+        if self.sharded:
+            return []
+        saved, stepped = tensors.read(path / tensors.WEIGHTS), set(anatomy.stepped(self.optimizers))
+        return [each for name, each in self._named.items() if name in saved and each not in stepped]
+
     def load(self, path: Path) -> None:
         if not copies_of_ranks.load(path, self.model, self._named, self.optimizers, are_alike=self.are_ranks_alike()):
             self.worker.doubt("resume", "a rank was not saved, and may have had other buffers or optimizer state")

@@ -113,14 +113,14 @@ class ZeroStrategy(Strategy):
             yield
 
     def weights(self) -> list[torch.Tensor]:
-        return [getattr(each, "ds_tensor", each) for each in self.parameters]
+        return list(map(_share, self.parameters))
 
     def untrained_digest(self) -> str:
         """Of this rank's share. That of a small weight may be padding."""
         world, is_left_out = identity.place()[1], hasattr(self.model, "peft_config")
         frozen = [each for each in self.parameters * is_left_out if each not in self._trained]
         large = (each for each in frozen if math.prod(anatomy.whole_shape(each)) >= world * (world + 8))
-        return tensors.untrained_digest([getattr(each, "ds_tensor", each) for each in large], [])
+        return tensors.untrained_digest(list(map(_share, large)), [])
 
     def saver(self, buffer: Buffer) -> Save:
         return lambda path, _: self._save(path, buffer)
@@ -169,6 +169,10 @@ class ZeroStrategy(Strategy):
     def checkpoint_size(self) -> int:
         state = self._job().outlook()["optimizer"]
         return sum(map(anatomy.size, self.parameters)) + (state or 3 * sum(map(anatomy.size, self._trained)))
+
+
+def _share(weight: Any) -> Any:
+    return getattr(weight, "ds_tensor", weight)
 
 
 def _mapped(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

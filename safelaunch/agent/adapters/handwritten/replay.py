@@ -49,6 +49,7 @@ class Replay:
         self.saved, self.forwards = self.state.counters, self.state.counters["forwards"]
         self._saved_in = self.saved.get("stretch", BORDER if receipt.notes.get("late") else None)  # of the next step
         self._weights = anatomy.stepped(strategy.optimizers) or strategy.parameters
+        self._frozen = strategy.frozen_in(Path(receipt.path))  # the script may move them, as an average in the model
         self._first_buffers = list(anatomy.lasting_buffers(strategy.model).values())  # a forward may replace them
         self.made_up = MadeUp([*self._weights, *self._first_buffers])
         numbers = self.saved.get("readings", [b"", b""])
@@ -207,7 +208,8 @@ class Replay:
         """Loads the checkpoint. What the script does with this step's loss is still part of the replay, so the rest is
         done when the stack is closed."""
         loop, later = self.loop, contextlib.ExitStack()
-        if not loop.strategy.has_untrained(self.receipt.notes["untrained"]):
+        has_moved = any(map(self.made_up.mark_of, self._frozen))
+        if not (has_moved or loop.strategy.has_untrained(self.receipt.notes["untrained"])):
             self.abandon("the script has made other frozen weights than last time")
         self.patches.close()
         modes.remove(self.made_up)
@@ -230,10 +232,13 @@ class Replay:
                 operators.storage_of(each) for each in self._saved_as_they_were() if tier.is_plain(each)
             }
             self.made_up.on_write = self._note_write
-            self.watch = None if self._saved_in == IN_STEP else WeightWatch(loop.strategy.model, by_value=False)
+            self.watch = None if self._saved_in == IN_STEP else self._watch(by_value=False)
         modes.add(self.made_up)
         self.worker.enter(None)
         return later
+
+    def _watch(self, *, by_value: bool) -> WeightWatch:
+        return WeightWatch(self.loop.strategy.model, self._frozen, by_value=by_value)
 
     def _vouch(self) -> None:
         """Each made-up tensor that matters must be in the checkpoint, and not from the middle of a change to it."""
@@ -250,7 +255,8 @@ class Replay:
         self._writes_weights |= bool(stretches)
         if self._saved_in in stretches or (stretches and strategy.sharded):
             self._lack(_OWN_WRITES)
-        made_up.forget([*map(anatomy.local, self._weights), *(each.grad for each in strategy.parameters)])
+        made_up.forget([*map(anatomy.local, self._weights), *self._frozen])
+        made_up.forget(each.grad for each in strategy.parameters)
         strays = set(strategy.parameters).difference(self._weights)
         if self.receipt.step == 1 and any(each.grad is not None for each in strays):  # no step has shown that yet
             self._lack("gradients that no optimizer clears may count in the next step")
@@ -271,7 +277,7 @@ class Replay:
 
     def _saved_as_they_were(self) -> list[Any]:
         """At the moment of the save, and so with what the script had done to them since the step."""
-        return [*self._weights, *buffers.large(self.loop.strategy.model).values()]
+        return [*self._weights, *self._frozen, *buffers.large(self.loop.strategy.model).values()]
 
     def _note_write(self) -> None:
         """To the weights, after the arrival. It may be the first of its kind, as before the first validation."""
@@ -320,7 +326,7 @@ class Replay:
         self._template = None
         if stretch == IN_STEP:
             is_watched = self._saved_in == IN_STEP and not self.loop.strategy.sharded
-            self.watch = WeightWatch(self.loop.strategy.model, by_value=True) if is_watched else None
+            self.watch = self._watch(by_value=True) if is_watched else None
         self.made_up.forget(map(anatomy.local, self._saved_as_they_were()))
         if self.made_up.marks:
             self.made_up.guard_the_rest(lambda: self._lack("the script uses a result of a step that was skipped"))
