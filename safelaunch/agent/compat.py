@@ -48,7 +48,7 @@ def _lightning(package: str) -> dict[str, tuple[Names, ...]]:
             ),
             Names((), f"{package}.core:LightningModule", "._compiler_ctx ._hparams ._param_requires_grad_state"),
             Names(ALL, f"{package}.core.optimizer:LightningOptimizer", "._optimizer"),
-            Names(ALL, f"{package}.strategies:Strategy", "validation_step test_step"),
+            Names(ALL, f"{package}.strategies:Strategy", "validation_step test_step predict_step"),
             Names(ALL, f"{package}.plugins:Precision", "convert_input"),
             Names(ALL, f"{package}.utilities:CombinedLoader", "__iter__"),
             Names(ALL, f"{loops}:_FitLoop", "run on_advance_start on_advance_end ._combined_loader ._data_fetcher"),
@@ -101,6 +101,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names(ALL, "torch.autograd", "backward"),
         Names(ALL, "torch.nn:Module", "__call__ _call_impl _compiled_call_impl ._modules ._parameters ._buffers"),
         Names((), "torch.nn:Module", "_apply"),
+        Names((), "torch._C", "_host_emptyCache"),
         Names(
             ALL, "torch.nn:Module", "._non_persistent_buffers_set ._forward_pre_hooks ._forward_hooks ._backward_hooks"
         ),

@@ -30,6 +30,8 @@ def test_one_long_sample(jobs, script, options, parallelism):
     assert run.records(Training)[0].parallelism == parallelism
     ((step, moved, managed),) = [(each.step, each.moved_bytes, each.managed_bytes) for each in run.records(Spilled)]
     assert step == 2 and moved and managed and not run.records(Failure)
+    pinned = run.events("pinned")[0]
+    assert pinned["allocated_bytes.current"] < pinned["allocated_bytes.peak"] or "ranks" in options
 
 
 @rare

@@ -64,6 +64,7 @@ def options(**defaults):
     note(chosen, "start")
     if GPU:
         cards = range(torch.cuda.device_count())
+        atexit.register(lambda: note(chosen, "pinned", **getattr(torch.cuda, "host_memory_stats", dict)()))
         atexit.register(lambda: note(chosen, "exit", cards=list(filter(torch._C._cuda_hasPrimaryContext, cards))))
     return chosen
 

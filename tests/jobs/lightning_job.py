@@ -21,6 +21,7 @@ chosen = common.options(
     averages=False,
     scores=False,
     buffered=False,
+    predicts=None,
 )
 
 lightning = importlib.import_module(chosen.package)
@@ -58,6 +59,11 @@ class Module(lightning.LightningModule):
         self.log("by_tokens", loss, batch_size=int((batch["labels"] != -100).sum()))
         first = batch["input_ids"][:, 0]
         return {"first": first.cpu().numpy(), "texts": list(map(str, first.tolist())), "rows": rows, "index": index + 7}
+
+    def predict_step(self, batch, index):
+        scores = self.net(batch["input_ids"])[:, 0, :3].clone()
+        texts = list(map(str, batch["input_ids"][:, 0].tolist()))
+        return scores - scores.mean(0) * (chosen.predicts == "centred"), texts
 
     def on_validation_batch_end(self, outputs, batch, index):
         assert outputs["texts"] == list(map(str, outputs["first"])) == list(map(str, batch["input_ids"][:, 0].tolist()))
@@ -154,6 +160,10 @@ trainer = lightning.Trainer(**{**settings, **chosen.arguments})
 common.watch_passes(chosen, module.net.layers[chosen.layers // 2], lambda: trainer.global_step)
 training = loader(common.samples(chosen), chosen.batch, shuffle=chosen.shuffle, num_workers=chosen.workers)
 trainer.fit(module, training, held_out and loader(held_out, 16))
+if chosen.predicts:
+    long_ones = common.samples(type(chosen)(**{**vars(chosen), "samples": 16, "lengths": (900, 1024)}))
+    [(scores, texts)] = trainer.predict(module, loader(long_ones, 16))
+    common.note(chosen, "predicted", scores=scores.flatten().tolist(), texts=texts)
 common.note(chosen, "end", epochs_ended=module.epochs_ended)
 if not chosen.strategy:
     common.keep(chosen, "final", module.net)

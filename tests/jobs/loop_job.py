@@ -16,7 +16,7 @@ from torch import nn
 chosen = common.options(
     on="plain", model="tiny", own_loss=False, scaler=False, shuffle=False, epochs=1, zero=None, api=False, dropout=0.0,
     evaluate=None, seeded=True, workers=0, frozen=False, lora=False, sigchld=True, waits=True, fsdp=None,
-    loss="torch", autocast=None, timeout=600, own_seed=False, steps_scheduler=False, second=False,
+    loss="torch", autocast=None, timeout=600, own_seed=False, steps_scheduler=False, second=False, inference=False,
 )  # fmt: skip
 
 
@@ -196,10 +196,16 @@ if chosen.faults:
     inner = getattr(optimizer, "optimizer", optimizer)
     inner.register_step_post_hook(lambda *_: common.fault(chosen, "optimizer", step))
 common.watch_passes(chosen, layers[len(layers) // 2], lambda: step)
-if chosen.evaluate:
+
+
+def evaluate():
     held_out = common.collate(common.samples(type(chosen)(**{**vars(chosen), "samples": 16, **chosen.evaluate})))
-    with torch.no_grad():
+    with torch.inference_mode() if chosen.inference else torch.no_grad():
         common.note(chosen, "evaluated", loss=float(loss_of(held_out)))
+
+
+if chosen.evaluate and not chosen.inference:
+    evaluate()
 for epoch in range(chosen.epochs):
     for index, batch in enumerate(loader):
         if step == chosen.steps:
@@ -239,6 +245,8 @@ for epoch in range(chosen.epochs):
         torch.save(step + plain.head.weight.detach(), Path(chosen.out, "draft"))
         os.replace(Path(chosen.out, "draft"), Path(chosen.out, f"renamed-{epoch}.pt"))
 
+if chosen.inference:
+    evaluate()
 zero = model.config["zero_optimization"] if chosen.zero else None
 common.note(chosen, "end", zero=zero, workers=loader.num_workers, mean=history.mean)
 common.keep(chosen, "final", model if hasattr(model, "summon_full_params") else plain)

@@ -198,6 +198,13 @@ def test_half_weights_is_taken_only_by_the_aggressive_recipe(jobs):
     assert (run.status, run.report["exact"]) == (0, False), run.said
 
 
+def test_an_evaluation_in_inference_mode_is_split(jobs):
+    options = {"vocabulary": 8000, "layers": 2, "inference": True, "evaluate": {"lengths": (200, 256)}}
+    run, roomy = jobs.pair("loop_job", room=150, steps=2, **options)
+    run.assert_same_as(roomy, starts=1)
+    assert run.events("evaluated")[0]["loss"] == pytest.approx(roomy.events("evaluated")[0]["loss"], rel=1e-5)
+
+
 @pytest.mark.variation
 def test_evaluation_in_a_loop_on_an_engine_is_split(jobs):
     options = {"launcher": "torchrun", "on": "deepspeed", "zero": {"stage": 1}, "vocabulary": 8000, "layers": 2}

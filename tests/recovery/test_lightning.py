@@ -33,6 +33,16 @@ def test_training_and_validation_are_split_in_place(jobs):
 
 
 @pytest.mark.variation
+@pytest.mark.parametrize("kind", ["plain", "centred"])
+def test_a_prediction_is_split_and_checked(jobs, kind):
+    run, roomy = jobs.pair("lightning_job", predicts=kind, vocabulary=2000, room=100, steps=2)
+    assert (run.status, run.starts, run.report["exact"]) == (0, 1, kind == "plain"), run.said
+    assert values(run, "predicted", "texts") == values(roomy, "predicted", "texts")
+    [scores], [wanted] = (values(each, "predicted", "scores") for each in (run, roomy))
+    assert (scores == pytest.approx(wanted, abs=1e-5)) == (kind == "plain")
+
+
+@pytest.mark.variation
 def test_a_split_validation_whose_score_is_no_mean_is_not_called_the_same(jobs):
     shape = {"evaluate": {"lengths": (900, 1024)}, "vocabulary": 1000, "room": 150, "steps": 1, "scores": True}
     run = jobs.guarded("lightning_job", "ladder=[allocator,micro_batch]", **shape)

@@ -227,6 +227,8 @@ class Arming:
                 self._learn(work, is_whole=not spill.has_given_way)
                 if work.toll.has_overflowed and (first := overflowed.setdefault(id(work.kind), work)) is not work:
                     first.toll.add(work.toll)
+            if overflowed and spill.memories[0].name == "cuda":  # torch would keep it all pinned, for the next time
+                getattr(torch._C, "_host_emptyCache", nothing)()
             for work in overflowed.values():
                 self._report(work)
 

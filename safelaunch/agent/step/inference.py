@@ -7,11 +7,12 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
+from safelaunch.agent.checkpoint import files
 from safelaunch.agent.runtime import anatomy, device, failures, peers, tracebacks, traces
 from safelaunch.agent.runtime.batch import Batch, call
 from safelaunch.agent.runtime.patching import replaced
@@ -27,6 +28,8 @@ Join = Callable[[Sequence[torch.Tensor]], torch.Tensor]
 Probe = Callable[[nn.Module, Callable[[], Any]], Any]
 _ONE_ROW = "only one sample fits, so it cannot be seen whether the samples depend on each other"
 _COUPLED = "its samples depend on each other"
+_LISTED = "it returns a list whose length depends on the samples"
+_NO_ROWS = "it returns a tensor that does not have one row for each sample"
 
 
 class _Unsplittable(Exception):
@@ -156,7 +159,7 @@ class Inference:
         if batch.wants_cache and not self._probe:
             raise _Unsplittable("the script goes on with its key-value cache")
         parts = [range(start, min(start + rows, batch.rows)) for start in range(0, batch.rows, rows)]
-        with peers.alone():
+        with peers.alone(), files.noting_saves(self._note_save):
             results = [run(batch.take(parts[0]))]
             if getattr(results[0], "beam_indices", None) is not None:
                 self._trace = "it returns the numbers of its beams, which count the rows"
@@ -170,7 +173,7 @@ class Inference:
                 raise _Unsplittable(doubt)
             results += [run(batch.take(part)) for part in parts[1:]]
         if len({len(outputs.leaves(each)) for each in results}) > 1:
-            raise _Unsplittable("its parts return different numbers of results")
+            raise _Unsplittable(_LISTED)
         columns = zip(*map(outputs.leaves, results))
         whole = outputs.rebuilt(results[0], iter([_joined(pieces, parts, join) for pieces in columns]))
         if not self._is_announced:
@@ -180,6 +183,9 @@ class Inference:
                 kind = Unverified if doubt == _ONE_ROW else Lossy
                 self.worker.write(kind("micro_batch", f"{self.name} is split, though {doubt}", self._step))
         return whole
+
+    def _note_save(self, name: str) -> None:
+        self.worker.doubt("micro_batch", f"the script saved {name} from only a part of a batch")
 
     @property
     def _step(self) -> int:
@@ -193,13 +199,18 @@ class Inference:
         if self._splits & (self._splits - 1):
             return None
         if len(rows) < 2:
+            if not self._probe and _has_a_list_of_one(together):
+                self._refuse(_LISTED)
             return _ONE_ROW if self._splits == 1 else None
         if self._probe:
             together, alone = (self._probe(module, functools.partial(run, batch.take(rows[-n:]))) for n in (2, 1))
         else:
             alone = run(batch.take(rows[-1:]))
-        pairs = zip(outputs.leaves(together), outputs.leaves(alone))
-        tensors = [(a, b) for a, b in pairs if isinstance(a, torch.Tensor) and a.shape != b.shape]
+        if len(outputs.leaves(together)) != len(outputs.leaves(alone)):
+            self._refuse(_LISTED)
+        tensors = [(a, b) for a, b in zip(*map(outputs.leaves, (together, alone))) if isinstance(a, torch.Tensor)]
+        if any(both.shape[:1] == one.shape[:1] for both, one in tensors):
+            self._refuse(_NO_ROWS)
         error = max((_error(both[-len(one) :], one) for both, one in tensors), default=0)
         used = [*module.parameters(), *(both for both, _ in tensors)]
         is_fine = all(each.element_size() > 2 and each.is_cpu for each in used) and not torch.is_autocast_enabled("cpu")
@@ -208,9 +219,17 @@ class Inference:
         if not has_passed:
             if self._splits > 1:
                 self.worker.write(Lossy("micro_batch", f"{self.name} was split, though {_COUPLED}", self._step))
-            self._trace = _COUPLED
-            raise _Unsplittable(_COUPLED)
+            self._refuse(_COUPLED)
         return None
+
+    def _refuse(self, why: str) -> NoReturn:
+        self._trace = why
+        raise _Unsplittable(why)
+
+
+def _has_a_list_of_one(output: Any) -> bool:
+    inner = output.values() if isinstance(output, dict) else output if isinstance(output, (list, tuple)) else ()
+    return (isinstance(output, list) and len(output) == 1) or any(map(_has_a_list_of_one, inner))
 
 
 def _needs_graph(tensors: Iterable[Any]) -> bool:
@@ -229,10 +248,10 @@ def _joined(pieces: Sequence[Any], parts: Sequence[range], join: Join) -> Any:
     if not isinstance(first, torch.Tensor):
         if outputs.is_cache(first):
             return outputs.LostCache()
-        if first is None or isinstance(first, (str, bool)):
+        if first is None or (isinstance(first, (str, bool)) and len(set(pieces)) == 1):
             return first
         raise _Unsplittable(f"it returns a {type(first).__name__}")
     lines = first.ndim and len(first) // len(parts[0])  # generation may return several for each row
     if not lines or any(len(piece) != lines * len(part) for piece, part in zip(pieces, parts)):
-        raise _Unsplittable("it returns a tensor that does not have one row for each sample")
+        raise _Unsplittable(_NO_ROWS)
     return join(pieces)

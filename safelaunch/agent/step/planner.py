@@ -330,9 +330,9 @@ class BatchPlanner:
         return replace(failure, shape=shape, treatment=treatment, fitted=self.fitted, can=can)
 
     def _diagnose(self, error: Exception) -> tuple[Diagnosis, str]:
-        read = failures.diagnose(self.worker, error, is_caught=True)  # first, since it frees the memory
+        read, text = failures.diagnose(self.worker, error, is_caught=True)  # first, since it frees the memory
         interruptions.pass_on(error)
-        return read
+        return replace(read, phase="eval") if self.evaluating else read, text
 
     def is_exhaustion(self, diagnosis: Diagnosis) -> bool:
         return diagnosis.kind == "device_oom" or (diagnosis.kind == "host_oom" and self.strategy.memory.name == "cpu")
@@ -344,6 +344,6 @@ class BatchPlanner:
         if "could not create a primitive" in str(error):
             torch.backends.mkldnn.enabled = False  # once its compiler has lacked memory, it fails for good
         if not self.strategy.lockstep:
-            with self.worker.during("backward"), torch.enable_grad(), backward.weighted(1):
+            with self.worker.during("backward"), torch.inference_mode(False), torch.enable_grad(), backward.weighted(1):
                 torch.zeros((), requires_grad=True, device=self.strategy.memory.where).exp().backward()
         self.strategy.memory.release()

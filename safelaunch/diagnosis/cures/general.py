@@ -65,6 +65,10 @@ IN_A_STEP = (
     Cure(GPU, "scaled_dot_product_attention seems to have fallen back on a length x length matrix, as it does on older "
               "GPUs and with some masks. Install flash-attn or xformers, and have the model use it",
          signs="fused_attention large_request", weight=SPECIFIC, warning=_OTHER_MASKS),
+    Cure(GPU, "The command gives a tensor, sequence or context parallelism of 1. Raise it, so that several GPUs share "
+              "each layer", signs="unsplit_layers", unless=f"one_gpu {_NO_TRAINING}", weight=USUAL - 2,
+         sway={"!several_samples": 4},
+         warning="Fewer copies of the model then train, which changes the training unless the global batch is kept."),
     Cure(GPU, "Recompute activations", STEP, unless=f"recomputed {_NO_TRAINING}", weight=FALLBACK + 5,
          sway={"forward transformers_model": 8,
                "forward transformers_model one_sample !large_request|long_samples|logits|attention": 3,

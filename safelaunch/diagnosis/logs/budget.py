@@ -22,7 +22,7 @@ _BATCH_SIZES = (
     r"(?:batch size per device(?: / \w+)?|per.(?:device|gpu).train.batch.size|micro.?(?:train_)?batch.size"
     rf"(?:_per_gpu)?){_NUMBER}",
     rf"(?<![a-z_-])(?:--)?(?:train[_ -])?(?:batch[_ -]?size(?:_training|_per_gpu)?|(?:samples|images)_per_gpu"
-    rf"|ims_per_batch|(?<=--)batch){_NUMBER}",
+    rf"|ims_per_batch|(?<=--)batch|(?<=per.gpu.)batch){_NUMBER}",
 )
 # A model's config gives its limit under some of these names, so only options and a few keys count.
 _LENGTH = rf"(?:--(?:\w+[._])?max_(?:seq_)?len(?:gth)?|--block_size|cutoff_len|sequence_len){_NUMBER}"

@@ -22,6 +22,8 @@ USUAL_CAPACITY = 40 * 2**30  # where the message gives none
 # One feed-forward matrix in fp32, 11008 x 4096 or 18944 x 3584, as the allocator rounds it. No common model has a
 # 16-bit matrix of the same size.
 FP32_MATRICES = (172 * 2**20, 260 * 2**20)
+# Of Llama 3, Qwen, Gemma and gpt-oss. With so many bytes for each word, it is no embedding matrix.
+VOCABULARIES, LOGITS_BYTES = (128256, 151936, 152064, 256000, 201088), (2**16, 2**17, 2**18, 2**19)
 INNERMOST = 8  # frames and lines of source
 
 
@@ -149,7 +151,7 @@ SIGNS = (
     Sign("pretrained", r"from_pretrained|transformers/|/peft/|diffusers/|set_module_tensor_to_device",
          nearby=r"loading checkpoint shards", log=r"(?<!pretrained_)model_name_or_path"),
     Sign("unpickling", r"torch/serialization\.py|torch\.load\("),
-    Sign("foreach", innermost=r"torch\._foreach_(?:sqrt|div|add|mul|neg)\("),
+    Sign("foreach", innermost=r"torch\._foreach_(?:sqrt|div|add|mul|neg)_?\("),
     Sign("context", innermost=r"_lazy_init|cuda\.set_device|_cuda_setdevice|mem_get_info|cudamemgetinfo"),
     Sign("no_figures", nearby=r"cuda (?:runtime )?error ?(?:\(2\) ?)?: out of memory"),
     Sign("past_allocator", nearby=r"kernel errors might be async"),  # since this wording, the allocator gives figures
@@ -186,6 +188,7 @@ SIGNS = (
     Sign("offloaded", log=r"cpu_adam|cpuadam|(?<!no_)offload(?:_config)?\.(?:json|yaml)|zero[23].offload"
                           r"|--\S{0,3}adam_offload"
                           rf"|offload_(?:optimizer|param)_device{IS}cpu|(?:param|optimizer)_offload{IS}true"),
+    Sign("unsplit_layers", log=rf"--(?:(?:tensor|row|sequence|context)(?:.model)?.parallel.size|tp(?:.size)?){IS}1\b"),
     Sign("gathering", r"unwrap_model_for_generation$(?s:.*)partition_parameters\.py"),
     Sign("spread", r"accelerate/hooks\.py"),
     Sign("small_state", r"bitsandbytes/optim|adafactor",
@@ -226,7 +229,7 @@ _PREDICTS = re.compile(r":(?:\w+\.)?(?:infer|inference|predict)$", re.MULTILINE)
 _VALIDATES = re.compile(r"^(?:val|eval|test)\w*\b.{0,60} \d\d?%")
 # People name an environment after their project, as in envs/vllm/lib/python3.10/site-packages/torch.
 _ENVIRONMENT = re.compile(r"^(?! )([A-Za-z]:|).*/(?:(?:site|dist)-packages|lib/python[\d.]+)/")
-_IN_MODEL = re.compile(r"forward|_call_impl|__call__|backward|\.generate\(|/modeling_|\b(?:model|u?net)\w*\(")
+_IN_MODEL = re.compile(r"forward|_call_impl|__call__|backward|\.generate\(|/modeling_|loss/|\b(?:model|u?net)\w*\(")
 
 
 def signs_of(frames: Sequence[str], output: Output, log: str, figures: Figures) -> tuple[str, ...]:
@@ -287,6 +290,8 @@ def _measured(figures: Figures) -> Iterator[str]:
         yield "little_slack"
     if (figures.free or 0) > max(2 * requested, FREE_SHARE * (figures.capacity or 0)) and requested:
         yield "room_left"
+    if any(abs(requested - words * size) < 0.006 * 2**30 for words in VOCABULARIES for size in LOGITS_BYTES):
+        yield "logits"  # as far as the message's two decimals show
     if requested in FP32_MATRICES:
         yield "fp32_matrix"
     if requested >= HUGE_SHARE * (figures.capacity or USUAL_CAPACITY):

@@ -253,6 +253,15 @@ def test_the_logits_beside_a_loss_are_compared_too(bench_of, worker_with, mixes)
     assert (interceptor.planner.treatment != SPLIT) == mixes
 
 
+def test_a_list_with_a_text_for_each_row_is_not_split(bench_of, worker_with):
+    class Reader(Model):
+        def forward(self, input_ids):
+            return self.head(self.embed(input_ids)).mean(), [str(row) for row in input_ids]
+
+    interceptor, _ = intercepted(worker_with(ladder=("micro_batch", "checkpointing")), Reader())
+    assert "a list in the model's output" in interceptor.planner.weighting.inexact
+
+
 @pytest.mark.parametrize("reduce", [torch.sum, torch.mean])
 def test_a_small_number_beside_a_summed_loss_must_add_up_as_that_does(bench_of, worker_with, reduce):
     class Summed(Model):

@@ -26,3 +26,16 @@ def test_beams_that_are_numbered_through_the_batch_are_not_split(call):
 def test_the_cache_of_the_parts_is_marked_as_lost(call):
     result = call(lambda rows: Result(rows, cache=type("DynamicCache", (), {})()))
     assert result.values.equal(ROWS) and isinstance(result.cache, outputs.LostCache)
+
+
+@pytest.mark.parametrize("part_tokens", [3, 6])
+@pytest.mark.parametrize("item", [str, lambda row: {"boxes": row.expand(4, 3)}])
+def test_a_list_with_an_item_for_each_row_comes_back_whole(worker_with, part_tokens, item):
+    inference = Inference(worker_with(ladder=()), "a call")
+    inference._part_tokens = part_tokens
+    found = inference.run(torch.nn.Identity(), lambda rows: list(map(item, rows)), (ROWS,), {})
+    assert repr(found) == repr(list(map(item, ROWS)))
+
+
+def test_a_table_beside_the_rows_is_not_repeated_for_each_part(call):
+    assert call(lambda rows: (rows, torch.ones(8, 3)))[1].shape == (8, 3)

@@ -20,7 +20,7 @@ def install(worker: Worker, module: Any) -> None:
             return original(trainer, *args, **kwargs)
         with contextlib.ExitStack() as patches, worker.adopting():
             evaluation = _Evaluation(worker, trainer)
-            for name in ("validation_step", "test_step"):
+            for name in ("validation_step", "test_step", "predict_step"):
                 patches.enter_context(wrapped(trainer.strategy, name, evaluation.step))
             if trainer.state.fn == "fit":
                 with worker.guard("Lightning"):
@@ -33,7 +33,7 @@ def install(worker: Worker, module: Any) -> None:
 
 
 class _Evaluation:
-    """The sanity check, `validate` and `test` run where no training loop has begun."""
+    """The sanity check, `validate`, `test` and `predict` run where no training loop has begun."""
 
     def __init__(self, worker: Worker, trainer: Any) -> None:
         self.worker, self.trainer = worker, trainer

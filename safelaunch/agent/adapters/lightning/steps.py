@@ -13,8 +13,9 @@ import torch
 
 from safelaunch.agent.adapters.lightning.tallies import Entries, Tallies
 from safelaunch.agent.loop import Loop
+from safelaunch.agent.runtime import places
 from safelaunch.agent.runtime.patching import nothing, replaced
-from safelaunch.agent.step import backward
+from safelaunch.agent.step import backward, outputs
 from safelaunch.agent.step.any_batch import AnyBatch, Traces
 
 
@@ -54,10 +55,10 @@ class Steps:
             loss = self.loop.train(whole.batch, whole.whole, run)
         while owed:
             owed.pop()(optimizer)
-        outputs = self._log(whole, results)
+        returned = self._log(whole, results)
         if not self.trainer.fit_loop._should_accumulate():
             self.loop.before_update()
-        return automatic.output_result_cls(None if None in outputs else loss, extra=outputs)
+        return automatic.output_result_cls(None if None in returned else loss, extra=returned)
 
     def evaluate(self, step: Callable[..., Any], batch: Any, *args: Any) -> Any:
         whole, results, start = AnyBatch(batch), self.trainer._results, self._traces()
@@ -76,11 +77,13 @@ class Steps:
             names = sorted(numbers, key=lambda name: "loss" not in str(name))
             if sketch := backward.state.sketch:
                 sketch.numbers.update({str(name): (float(numbers[name]), _reduction(name)) for name in names[1:]})
+                found = (each for each in outputs.leaves(made) if torch.is_tensor(each) or places.is_an_array(each))
+                sketch.note_outputs(_by_rows(each, len(sketch.rows)) for each in found)
             return (numbers[names[0]] if names else None,)
 
         self.loop.evaluate(whole.batch, batch, run)
-        outputs = self._log(whole, results)
-        return outputs.get(None, outputs)
+        returned = self._log(whole, results)
+        return returned.get(None, returned)
 
     def _traces(self) -> Traces:
         return Traces(self.metrics.values(), (value for value in vars(self.module).values() if type(value) is list))
@@ -95,17 +98,18 @@ class Steps:
             size = options.get("batch_size")
             made[_Size(fx, name)] = size if size is None or part is whole.whole else int(size)
 
+        logged = torch.compiler.disable(log) if self.loop.strategy.compiled else log
         with (
             self._traces().kept_if(whole.counts(part)),
             contextlib.nullcontext() if part is whole.whole else self._tallies.of_part(len(whole.rows(part)), made),
-            replaced(results, "log", torch.compiler.disable(log) if self.loop.strategy.compiled else log),
+            contextlib.nullcontext() if results is None else replaced(results, "log", logged),  # none in `predict`
         ):
             yield made
         whole.keep(part, made)
 
     def _log(self, whole: AnyBatch, results: Any) -> dict[Any, Any]:
         """Returns what the step gave back besides."""
-        outputs = {}
+        returned = {}
         for key in whole.names():
             if isinstance(key, Entries):
                 getattr(self.module, key.name).extend(self._tallies.joined(whole, key))
@@ -116,8 +120,8 @@ class Steps:
                 size = self._tallies.joined(whole, _Size(key.fx, key.name))
                 results.log(key.fx, key.name, value, **{**key.options, "batch_size": size})
             elif not isinstance(key, _Size):
-                outputs[key] = self._tallies.joined(whole, key)
-        return outputs
+                returned[key] = self._tallies.joined(whole, key)
+        return returned
 
 
 @dataclass(frozen=True)
@@ -147,3 +151,10 @@ def _reduction(key: Any) -> str:
 def _is_one_number(value: Any) -> bool:
     """The tallies see to a count."""
     return torch.is_tensor(value) and value.numel() == 1 and value.is_floating_point()
+
+
+def _by_rows(value: Any, rows: int) -> torch.Tensor | None:
+    """Rounding may change a whole number, such as the class with the largest logit."""
+    value = torch.from_numpy(value.copy()) if places.is_an_array(value) and value.dtype.kind == "f" else value
+    is_comparable = type(value) is torch.Tensor and value.is_floating_point() and value.shape[:1] == (rows,)
+    return value if is_comparable else None
