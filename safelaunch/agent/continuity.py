@@ -46,15 +46,16 @@ class Continuity:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Around a framework's evaluation, with the hooks that may swap an EMA in. A failure leaves it under way."""
-        self.note_weights()
+        self.note_weights(also_shards=True)
         yield
         self.forget_weights()
 
-    def note_weights(self) -> None:
-        """Code follows that may change them for a while."""
-        if self._side and "rescue" in self._status.can and not (self._norms or self._strategy.sharded):
+    def note_weights(self, *, also_shards: bool = False) -> None:
+        """Code follows that may change them for a while. Inside a step, a sharding library does that itself."""
+        strategy = self._strategy
+        if self._side and "rescue" in self._status.can and not self._norms and (also_shards or not strategy.sharded):
             with self._worker.guard("saving"):
-                self._norms = Norms(self._strategy.parameters)
+                self._norms = Norms(each for each in strategy.weights() if each.requires_grad or strategy.sharded)
 
     def forget_weights(self) -> None:
         self._norms = None

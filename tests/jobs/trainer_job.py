@@ -15,6 +15,7 @@ chosen = common.options(
     lora=False, zero=None, fsdp=False, loss=None, lisa=0, evaluate=None, stream=False, shuffle=False, arguments={},
     pretrained=False, quantised=False, resumes=False, resume_from=None, shared=False, spread=False,
     anneals=False, redraws=False, mixes=False, twice=False, rewinds=False, centres=False, counts=False, renames=False,
+    swaps=False,
 )  # fmt: skip
 
 
@@ -76,6 +77,16 @@ class Custom(Trainer):
         if chosen.shuffle == "weighted":
             return torch.utils.data.WeightedRandomSampler(range(1, len(data) + 1), len(data))
         return super()._get_train_sampler(*args) if chosen.shuffle else torch.utils.data.SequentialSampler(data)
+
+    def evaluate(self, *args, **options):
+        if not chosen.swaps:
+            return super().evaluate(*args, **options)
+        weight = getattr(plain.lm_head.weight, "ds_tensor", plain.lm_head.weight).data
+        weight.mul_(chosen.swaps)
+        common.fault(chosen, "swapped", self.state.global_step)
+        metrics = super().evaluate(*args, **options)
+        weight.div_(chosen.swaps)
+        return metrics
 
     def compute_loss(self, model, inputs, return_outputs=False, **options):
         if chosen.loss is None:

@@ -218,3 +218,14 @@ def test_each_rank_has_its_own_buffers_after_a_resume_from_the_users_checkpoint(
     options = {"centres": True, "arguments": arguments, "faults": [{"at": "optimizer", "step": 2, "do": "kill"}]}
     run, roomy = jobs.pair("trainer_job", "rescue=false", launcher="torchrun", ranks=2, **options)
     assert (run.drift(roomy), run.records(Training)[-1].step) == (0, 2), run.said
+
+
+@pytest.mark.variation
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("swaps", [True, False])
+def test_under_zero_an_evaluation_is_rescued_unless_it_has_other_weights(jobs, stage, swaps):
+    faults = [{"at": "swapped", "step": 2, "do": "hog"}]
+    options = {"launcher": "torchrun", "zero": {"stage": stage}, "evaluate": {"samples": 4}, "layers": 2, "steps": 4}
+    run, roomy = jobs.pair("trainer_job", faults=faults, room=300, swaps=1 + swaps, **options)
+    run.assert_same_as(roomy, starts=2, no_step_twice=False)
+    assert run.records(Training)[-1].step == (0 if swaps else 2)

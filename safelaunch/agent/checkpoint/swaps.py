@@ -15,7 +15,7 @@ class Norms:
     """These are the norms of some weights at one moment. They show a write through `.data`, and need no host sync."""
 
     def __init__(self, parameters: Iterable[Any]) -> None:
-        self._weights = [each for each in parameters if each.requires_grad and tier.is_plain(each)]
+        self._weights = [each for each in parameters if tier.is_plain(each) and each.is_floating_point()]
         self._then = self._now()
 
     @torch.no_grad()
