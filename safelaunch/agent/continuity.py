@@ -30,6 +30,7 @@ class Continuity:
         self._norms: Norms | None = None  # as the evaluation or the step that is under way began
         self._loaded: Loaded | None = None  # until the first update after a resume
         self._resumed: Receipt | None = None  # likewise
+        self._rates = _rates(self._strategy.optimizers)
         self.is_past_border = False  # the job's hooks for the next step, or the next epoch, may have run
 
     def note_start(self) -> None:
@@ -80,7 +81,7 @@ class Continuity:
             too_late = next(iter(found.get("adjusted", ())), None) if self._status.step != step else None  # of the host
             by_pass = side and (watch.iterator or (is_in_step and watch.written))
             lacks = by_pass or found.get("lacks") or too_late or self._strategy.unsaved()
-            own = {**found, "frozen": frozen, "lacks": lacks}
+            own = {**found, "frozen": frozen, "lacks": lacks, "rates": self._rates}
             return {"untrained": self._strategy.untrained_digest(), **own, **place}
 
         return notes
@@ -107,6 +108,8 @@ class Continuity:
             if self._side.has_other_samples(receipt):
                 detail = "the dataset holds other samples than before the restart; is a split not seeded?"
                 self._worker.write(Unverified("resume", detail, receipt.step))
+        if self._rates and (receipt.notes.get("rates") or self._rates) != self._rates:
+            self._worker.doubt("resume", "the script has given its optimizer other settings than last time")
         if name := receipt.notes.get("lacks"):
             self._worker.write(Unverified("resume", f"the checkpoint does not hold `{name}`", receipt.step))
         if not self._strategy.has_untrained(receipt.notes["untrained"]):
@@ -140,3 +143,9 @@ class Continuity:
         receipt, self._resumed = self._resumed, None
         if receipt and (detail := self._side and self._side.doubt()):
             self._worker.write(Unverified("resume", detail, receipt.step))
+
+
+def _rates(optimizers: list[Any]) -> list[Any]:
+    """As the script has asked for them, perhaps at random. A checkpoint brings its own."""
+    found = (getattr(each, "defaults", {}).get(name) for each in optimizers for name in ("lr", "weight_decay"))
+    return [plain_values.outline(each) for each in found if plain_values.is_a_number(each)]

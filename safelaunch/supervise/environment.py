@@ -15,7 +15,9 @@ from safelaunch.supervise.command import Command, code_of
 
 SHIM = Path(__file__).resolve().parents[1] / "agent" / "shim"
 _HASH_SEED = "PYTHONHASHSEED"
-_USES_HASH_SEED = re.compile(rf"""{_HASH_SEED}(?!["']\]\s*=[^=])""")  # a Python that is running sets it in vain
+_USES_HASH_SEED = re.compile(  # a Python that is running sets it in vain
+    rf"""(?:\$\{{?|(?:getenv|get)\(\s*["']){_HASH_SEED}|{_HASH_SEED}["'](?:\s+(?:not\s+)?in\b|\]\s*[=!]=)"""
+)
 
 
 def job_environment(environ: Mapping[str, str], folder: RunFolder, plan: Plan) -> dict[str, str]:

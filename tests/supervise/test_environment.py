@@ -10,6 +10,8 @@ from safelaunch.supervise.environment import hash_seed
     [
         ("train.py", "import torch", True),
         ("train.py", "os.environ['PYTHONHASHSEED'] = str(seed)", True),
+        ("train.py", "# set PYTHONHASHSEED to a fixed value", True),
+        ("train.py", "if 'PYTHONHASHSEED' not in os.environ: start_again()", False),
         ("train.py", "if not os.getenv('PYTHONHASHSEED'): start_again()", False),
         ("train.py", "if os.environ['PYTHONHASHSEED'] == '0': pass", False),
         ("train.sh", "export PYTHONHASHSEED=${PYTHONHASHSEED:-0}", False),

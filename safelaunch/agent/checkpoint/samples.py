@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Subset, SubsetRandomSampler, TensorDataset
 
 from safelaunch.agent.checkpoint.plain_values import digest
 from safelaunch.agent.runtime import own_code, places, rng, tier
@@ -20,8 +20,14 @@ _ITEMS, _DEPTH = 8, 5
 
 
 def of_loaders(loaders: list[Any]) -> str:
-    datasets = (getattr(getattr(each, "base_dataloader", each), "dataset", None) for each in loaders)
-    return digest([_first(each, _DEPTH) for each in datasets])
+    inner = [getattr(each, "base_dataloader", each) for each in loaders]
+    held = (each for loader in inner for each in (getattr(loader, "dataset", None), *_picks(loader)))
+    return digest([_first(each, _DEPTH) for each in held])
+
+
+def _picks(loader: Any) -> list[Any]:
+    """A split may also be kept in a sampler."""
+    return [getattr(each, "indices", None) for each in rng.parts(loader) if isinstance(each, SubsetRandomSampler)]
 
 
 def _first(value: Any, depth: int) -> Any:
@@ -39,12 +45,18 @@ def _first(value: Any, depth: int) -> Any:
         return _first(value.with_format("arrow")[:_ITEMS].to_pylist(), depth + 1)
     if isinstance(value, (list, tuple, range)):
         return [_item(each, depth) for each in itertools.islice(value, _ITEMS)]
+    if type(value) is dict and all({type(key), type(item)} == {str, int} for key, item in _head(value)):
+        return _head(value) if len(value) > 1 else None  # such as the numbers of the labels
     if isinstance(value, Mapping):
         return [_first(each, depth - 1) for each in itertools.islice(value.values(), _ITEMS)]
     if own_code.own_bases(kind) or kind in (Subset, TensorDataset, ConcatDataset):
         held = getattr(value, "__dict__", {}).values()
         return [_first(each, depth - 1) for each in itertools.islice(held, _ITEMS**2)]
     return None
+
+
+def _head(table: dict[Any, Any]) -> list[tuple[Any, Any]]:
+    return list(itertools.islice(table.items(), _ITEMS))
 
 
 def _item(value: Any, depth: int) -> Any:

@@ -54,14 +54,14 @@ class SideState:
             lacks = other_optimizer(self._reached(), self._strategy.optimizers)
         found = self._adjustments.to_save(by_passes, values)
         if self._samples and self._samples == samples.of_loaders(self._loaders):  # or else the training changes them
-            found["samples"] = self._samples
+            found["data"] = self._samples
         return {**found, "lacks": lacks, "sources": self._sources.to_save(), "copies": self._copies.to_save()}
 
     def take(self, receipt: Receipt) -> None:
         self._receipt = receipt
 
     def has_other_samples(self, receipt: Receipt) -> bool:
-        then = None if receipt.notes.get("is_anothers") else receipt.notes.get("samples")
+        then = None if receipt.notes.get("is_anothers") else receipt.notes.get("data")
         return bool(then and self._samples and then != self._samples)
 
     def put_back(self) -> None:

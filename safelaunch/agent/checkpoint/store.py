@@ -11,6 +11,7 @@ from typing import Any
 
 from safelaunch.agent.checkpoint import loop_names
 from safelaunch.agent.runtime import identity
+from safelaunch.agent.runtime.chance_seeds import chance_seeds_of
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.core import codec, interruptions, receipts
 from safelaunch.core.memory import size_text
@@ -33,6 +34,7 @@ def next_loop(worker: Worker, position: dict[str, str] | None = None) -> tuple[s
     receipt = None if is_barred else receipts.to_resume(worker.folder, name, worker.attempt, identity.place()[0])
     if has_skipped and not receipt:
         worker.doubt("resume", "the script passed over a training that it ran before, and over its random draws")
+        chance_seeds_of(worker).draw_anew()
     return name, receipt and _with_own_notes(receipt)
 
 

@@ -65,7 +65,7 @@ def recomputed(
 
 def surroundings(within: nn.Module, site: Site) -> Surroundings:
     variables = Variables(within, is_sharded=site.strategy.sharded)
-    return Surroundings(within, variables, functools.partial(_note_loss, site))
+    return Surroundings(variables, functools.partial(_note_loss, site))
 
 
 def _note_loss(site: Site, name: str) -> None:

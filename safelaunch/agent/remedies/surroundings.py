@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import nn
 
-from safelaunch.agent.runtime import buffers, places
+from safelaunch.agent.runtime import buffers
 from safelaunch.agent.runtime.traces import Variables
-
-_TABLES = ("_forward_pre_hooks", "_forward_hooks")
-_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs")  # by the keys of the tables
 
 _CUDA = torch.backends.cuda
 _ATTENTIONS = (
@@ -41,25 +36,18 @@ class _Noted(NamedTuple):
 class Surroundings:
     """These are noted before the first run. What that run writes to itself is left to the check."""
 
-    def __init__(self, within: nn.Module, variables: Variables, on_loss: Callable[[str], None]) -> None:
+    def __init__(self, variables: Variables, on_loss: Callable[[str], None]) -> None:
         """`on_loss` is told of a tensor that has changed, and was too large to copy."""
         self._variables, self._on_loss = variables, on_loss
-        self._within, self._kernels = within, _kernels()
-        self._hooks = {each: list(map(dict, _tables(each))) for each in within.modules() if any(_tables(each))}
+        self._kernels = _kernels()
         named = ((name, each) for name, each in variables.tensors() if not (each.requires_grad or each.is_inference()))
         self._tensors = [_Noted(name, each, each._version, each.data_ptr(), _copy(each)) for name, each in named]
 
     def first_run_ended(self) -> None:
         self._tensors = [each for each in self._tensors if not each.has_changed()]
 
-    def _other_hooks(self) -> Iterator[tuple[nn.Module, list[dict[int, Any]]]]:
-        for module in self._within.modules():
-            then = self._hooks.get(module, [{} for _ in _TABLES + _OPTIONS])
-            if _of_the_script(_tables(module)) != _of_the_script(then):
-                yield module, then
-
     def have_changed(self) -> bool:
-        return any(self._other_hooks()) or any(each.has_changed() for each in self._tensors)
+        return self._variables.hooks.have_changed() or any(each.has_changed() for each in self._tensors)
 
     @contextlib.contextmanager
     def as_then(self) -> Iterator[None]:
@@ -67,9 +55,6 @@ class Surroundings:
             if (kernels := _kernels()) != self._kernels:
                 stack.callback(_allow, kernels)
                 _allow(self._kernels)
-            for module, tables in self._other_hooks():
-                stack.callback(vars(module).update, dict(zip(_TABLES + _OPTIONS, _tables(module))))
-                vars(module).update(zip(_TABLES + _OPTIONS, map(OrderedDict, tables)))
             for each in (each for each in self._tensors if each.has_changed()):
                 if each.copy is None:
                     self._on_loss(each.name)
@@ -90,13 +75,5 @@ def _allow(kernels: list[bool]) -> None:
     torch.backends.cudnn.enabled = kernels[-1]
 
 
-def _tables(module: nn.Module) -> list[dict[int, Any]]:
-    return [vars(module).get(name, {}) for name in _TABLES + _OPTIONS]
-
-
 def _copy(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.clone() if tensor.numel() <= buffers.MOST_VALUES and type(tensor) is torch.Tensor else None
-
-
-def _of_the_script(tables: list[dict[int, Any]]) -> list[int]:
-    return [key for table in tables[: len(_TABLES)] for key, hook in table.items() if places.is_the_scripts(hook)]

@@ -28,6 +28,7 @@ class Rule(NamedTuple):
     without: float | None = None  # the other entries are counted (with infinity, the finite ones); with None, added up
     window: tuple[int, int | None] = (0, None)
     is_mean: bool = True
+    is_clamped: bool = False  # as in `sum / positives.clamp(min=1)`, where rows without any still have a loss
 
     def counts(self, batch: Batch) -> list[float]:
         if self not in batch.counts:
@@ -47,10 +48,10 @@ class Rule(NamedTuple):
 
     def of(self, batch: Batch, rows: Sequence[int]) -> float:
         counts = self.counts(batch)
-        total = sum(counts)
-        return (
-            1.0 if not self.is_mean else sum(counts[row] for row in rows) / total if total else len(rows) / batch.rows
-        )
+        own, total = sum(counts[row] for row in rows), sum(counts)
+        if self.is_clamped:
+            own, total = own or 1, total or 1
+        return 1.0 if not self.is_mean else own / total if total else len(rows) / batch.rows
 
 
 @immutable
@@ -64,6 +65,11 @@ class Weighting:
 
     def of(self, batch: Batch, rows: Sequence[int]) -> float:
         return self.rule.of(batch, rows)
+
+    def empty_row(self, batch: Batch) -> int | None:
+        """One in which the rule counts nothing. Only a check of such a row can show whether it has a loss."""
+        counts = self.rule.counts(batch)
+        return counts.index(0) if self.rule.is_mean and 0 in counts else None
 
     @property
     def is_uneven(self) -> bool:

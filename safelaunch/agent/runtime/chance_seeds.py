@@ -72,16 +72,29 @@ class ChanceSeeds:
         if self._pid == os.getpid() and torch.cuda.is_initialized() and not self._note("cuda").earlier:
             self._note("cuda").keep(torch.cuda.initial_seed())
 
+    def is_unseeded(self) -> bool:
+        """The script is, as far as torch's generator shows."""
+        return bool(self._given.get("torch") == sys.modules["torch"].initial_seed())
+
     def draw_anew(self) -> None:
-        """A script without a seed has resumed by itself, and would go through its first batches again."""
-        torch, self._may_resume = sys.modules["torch"], False
-        if self._given.get("torch") != torch.initial_seed():
-            return
-        torch.default_generator.seed()
-        torch.cuda.seed_all()
-        if identity.place()[1] == 1:  # several ranks may have seeded these alike, and rely on that
-            for name in {"random", "numpy.random"}.intersection(sys.modules):
-                sys.modules[name].seed()
+        """A script without a seed goes on by itself, and would draw what it drew at its start."""
+        self._may_resume = False
+        if self.is_unseeded():  # several ranks may have seeded the others alike, and rely on that
+            _seed_anew(["torch", *("python", "numpy") * (identity.place()[1] == 1)])
+            sys.modules["torch"].cuda.seed_all()
+
+    def replace_lost(self, generators: list[str]) -> None:
+        """Those of a rank that was killed stand at their start. Without a seed, any new draws are as good."""
+        if generators and not self.is_unseeded():
+            self._worker.doubt("resume", "a rank that was killed has lost its random state, and draws other numbers")
+        _seed_anew(generators)
+
+
+def _seed_anew(generators: list[str]) -> None:
+    torch, numpy = sys.modules["torch"], sys.modules.get("numpy.random")
+    known = {"torch": torch.default_generator, "python": random, "numpy": numpy}
+    for generator in filter(None, map(known.get, generators)):
+        generator.seed()
 
 
 chance_seeds_of = functools.cache(ChanceSeeds)

@@ -183,7 +183,11 @@ def of_optimizers(optimizers: Iterable[Any]) -> list[Place]:
 
 
 def is_the_scripts(hook: Any) -> bool:
-    return str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0] not in _PLUMBING
+    return package_of(hook) not in _PLUMBING
+
+
+def package_of(hook: Any) -> str:
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).partition(".")[0]
 
 
 class Search:
@@ -197,6 +201,7 @@ class Search:
         self._seen: dict[int, Any] = {}
         self._room = _MOST_VALUES
         self.codes: list[types.CodeType] = []  # of the job's functions on the way
+        self.modules: list[nn.Module] = []
         self.found: list[tuple[Place, dict[Any, Any]]] = []
 
     def leave_out(self, model: nn.Module) -> None:
@@ -267,6 +272,7 @@ class Search:
         kind: Any = type(module)
         attributes, is_wanted, is_sharded = vars(module), _without_a_librarys(kind), self._is_sharded
         is_plumbing = kind.__module__.startswith(("torch.", "deepspeed."))
+        self.modules.append(module)
         if "_defaults" in attributes and self._enters_stateful:
             self.add(Place(name, attributes, lambda key, _: key in (*attributes["_defaults"], "_computed")))
         if "_defaults" in attributes or isinstance(module, torch.jit.ScriptModule):  # an adapter sees to metrics

@@ -154,6 +154,15 @@ def doubts(state: dict[str, Any]) -> tuple[bool, bool]:
     return False, not _has_seed_of(torch.default_generator, state["cpu"])
 
 
+def lost(state: dict[str, Any]) -> list[str]:
+    """The generators that a rank which was killed cannot take from this one, and that have been drawn from."""
+    if _is_own(state):
+        return []
+    origins = state["origins"].items()
+    others = [name for name, then in origins if then not in (_origins.get(name), _fingerprint(state[name]))]
+    return others + ["torch"] * (not _has_seed_of(torch.default_generator, state["cpu"]))
+
+
 def loader_state(loader: Any) -> list[str]:
     """For a receipt, which is JSON."""
     return [bytes(generator.get_state().tolist()).hex() for generator in generators(loader)]
@@ -173,15 +182,15 @@ def start_workers(loader: Any) -> None:
         restore(before, inner)
 
 
-def _parts(owner: Any) -> Iterator[Any]:
+def parts(owner: Any) -> Iterator[Any]:
     yield owner
     for name in _INNER:
         if (inner := getattr(owner, "__dict__", {}).get(name)) is not None:
-            yield from _parts(inner)
+            yield from parts(inner)
 
 
 def generators(loader: Any) -> Iterator[torch.Generator]:
-    return (each for each in _parts(loader) if isinstance(each, torch.Generator))
+    return (each for each in parts(loader) if isinstance(each, torch.Generator))
 
 
 def is_a_stream(loader: Any) -> bool:
@@ -192,7 +201,7 @@ def shuffles_apart(loader: Any) -> bool:
     """Its samplers leave the process's own generator alone."""
     if is_a_stream(loader):
         return True
-    samplers = (each for each in _parts(loader) if isinstance(each, torch.utils.data.Sampler))
+    samplers = (each for each in parts(loader) if isinstance(each, torch.utils.data.Sampler))
     return all(type(each).__name__ in _SEEDED or getattr(each, "generator", None) is not None for each in samplers)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from safelaunch.agent.runtime import anatomy, buffers, operators, own_code, places, tier
+from safelaunch.agent.runtime.hook_tables import HookTables
 from safelaunch.agent.runtime.places import ABSENT, SCALARS, Encoded, Items, Place
 
 _SAMPLE = 32
@@ -77,7 +78,7 @@ class Variables:
         search.enter("", model)
         for other in others:
             search.enter(type(other).__name__, other)
-        self._then, self._codes = search.found, search.codes
+        self._then, self._codes, self.hooks = search.found, search.codes, HookTables(search.modules)
         self._storages: list[tuple[str, torch.Tensor, int]] = []
         self._samples: list[tuple[str, torch.Tensor, torch.Tensor]] = []  # of the tensors that are too large to copy
         self._tensors: list[tuple[str, torch.Tensor, int, torch.Tensor | None]] = []
@@ -86,6 +87,7 @@ class Variables:
         """The same places, as they are now."""
         later = object.__new__(Variables)
         later._then = [(place, place.read()) for place, _ in self._then]
+        later.hooks = HookTables(self.hooks.modules)
         later._tensors, later._storages, later._samples = [], [], []
         return later
 
@@ -163,6 +165,7 @@ class Variables:
 
     def restore(self) -> str | None:
         """Gives the name of a tensor or an array whose values are lost."""
+        self.hooks.restore()
         changed = list(self.differences())
         for place, key, old, _ in changed:
             place.put(key, old)

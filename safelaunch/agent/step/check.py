@@ -45,6 +45,7 @@ class Checker:
         self._is_fresh = False  # the batch in hand has been checked
         self._is_stopped = False  # it has been, for its form
         self._unchecked_form: set[Hashable] = set()
+        self._knows_empty_rows = False  # a check has had one
         self._was_whole = False  # the last check had all of its batch
         self._first_part: set[Hashable] | None = None  # the operations in the loss, of the batch that was checked
 
@@ -56,7 +57,7 @@ class Checker:
                 return
             features = self._features(batch.share, suspects)
             is_new = not features <= self.schedule.known or (is_split and self._is_contested(batch.share))
-            is_new, self._is_stopped = is_new or self._is_stopped, False
+            is_new, self._is_stopped = is_new or self._is_stopped or self._has_new_empty_row(batch.share), False
             is_due = self.schedule.is_due()
             is_needed, is_wanted, is_risky = self.strategy.agree([is_new, is_due, is_due and self._is_cut_up()])
             if not (is_needed or (is_wanted and not is_risky)):
@@ -70,8 +71,15 @@ class Checker:
             self._is_fresh = self._settle(verdict, suspects, batch, features, is_new=is_new)
             planner.arm(batch)
             self.worker.enter(phase)
-            if self._is_fresh:
+            if self._is_fresh and not self.strategy.agree([self._has_new_empty_row(batch.share)])[0]:
                 return
+
+    def _empty_row(self, batch: Batch) -> int | None:
+        found = self.planner.weighting
+        return found.empty_row(batch) if found and not found.inexact and self.planner.treatment.part_tokens else None
+
+    def _has_new_empty_row(self, batch: Batch) -> bool:
+        return not self._knows_empty_rows and self._empty_row(batch) is not None
 
     def _is_cut_up(self) -> bool:
         """A capped heap that is mostly holes may fail a trial, and under lockstep that would end the attempt."""
@@ -153,8 +161,10 @@ class Checker:
         """On the largest piece of the batch that runs whole."""
         planner, tokens = self.planner, self._tokens_that_fit(batch)
         self._hooks = None if self.site.evaluating else traces.listeners(self.strategy.model, to_gradients=True)
+        empty = self._empty_row(batch) if self._has_new_empty_row(batch) else None
+        self._knows_empty_rows |= empty is not None
         while True:
-            piece = micro_batch.piece(batch, tokens, least=2 if planner.treatment.part_tokens else 1)
+            piece = micro_batch.piece(batch, tokens, least=2 if planner.treatment.part_tokens else 1, with_row=empty)
             if self.strategy.agree([piece is None])[0] or piece is None:
                 return _Verdict(against=self._known_obstacle(), unknown=_TOO_LARGE)
             try:
@@ -220,13 +230,16 @@ class Checker:
         # The first and the last are as they will be, and those between them run as one.
         others = [[row for rows in rest[:-1] for row in rows], rest[-1]] if rest else [first[1:]]
         groups = [rows for rows in (first if rest else first[:1], *others) if rows]
+        if (empty := self._empty_row(piece)) is not None:
+            groups = [*filter(None, ([row for row in rows if row != empty] for rows in groups)), [empty]]
         parts = [replace(whole, rows=rows) for rows in groups]
         parts += [replace(parts[-1], is_filler=True)] * (int(self.strategy.agree([len(parts)])[0]) - len(parts))
         tried = trials.run(parts, treatment)
         comparison = Comparison(truth.sketches[0], tried.sketches, self._tolerance)
         rules = weighting.rules(piece, truth.sandbox.special)
-        if earlier and all(rule in rules for rule in (earlier.rule, *earlier.rivals)):
+        if earlier and all(rule._replace(is_clamped=False) in rules for rule in (earlier.rule, *earlier.rivals)):
             rules = [earlier.rule, *earlier.rivals]
+        rules += [rule._replace(is_clamped=True) for rule in rules if empty is not None and rule.input]
         errors = {rule: comparison.error([rule.of(piece, rows) for rows in groups]) for rule in rules}
         best = min(errors, key=errors.__getitem__)
         left = [rule for rule in rules if errors[rule] <= min(self._tolerance, 2 * errors[best] + checking.FINE / 10)]

@@ -135,9 +135,9 @@ class Interceptor:
             sketch.numbers["a list in the model's output"] = len(outputs.leaves(output)), "max"
             for place, value in enumerate(scalars if scalars[1:] else (), 1):  # in their sum, a small one would be lost
                 sketch.numbers[f"number {place} of the model's output"] = float(value), "as the loss"
-            sketch.note_outputs(
-                _start_of(leaf, len(sketch.rows)) if is_text and leaf.ndim > 2 else leaf for leaf in found if leaf.ndim
-            )
+            rows, is_split = len(sketch.rows), bool(self.planner.treatment.part_tokens)
+            tables = (leaf for leaf in found if leaf.ndim and (is_split or len(leaf) == rows))
+            sketch.note_outputs(_start_of(leaf, rows) if is_text and leaf.ndim > 2 else leaf for leaf in tables)
         return outputs.as_loss(found)
 
     def treated(self, batch: Batch, treatment: Treatment) -> Any:

@@ -65,6 +65,7 @@ class BatchPlanner:
         self.loss_is_outside = False  # in the script's own code, where no failure can be caught
         self.unable: set[Capability] = set()
         self.withheld: set[Capability] = set()  # for the batch in hand
+        self._without_rows: set[frozenset[Any]] = set()  # the names of inputs, as a batch had them that would not split
         self.treatment = PLAIN
         self._announced = 0
         self._proven: set[str] = set()
@@ -100,7 +101,9 @@ class BatchPlanner:
             able -= {"micro_batch"} if "eval_batch" not in self.worker.policy.remedies else set()
         if batch.wants_cache or self.status.uses_cache:
             able -= {"micro_batch", "checkpointing", "max_length"}
-        if not batch.is_splittable:
+        if not batch.is_splittable:  # another with as many images as texts may still have two for one of them
+            self._without_rows.add(frozenset(batch.inputs))
+        if frozenset(batch.inputs) in self._without_rows:
             self.worker.tell("the batch cannot be split, because its inputs do not all have one row for each sample")
             able.discard("micro_batch")
         if not self.site.meter.appetite.logits:
@@ -138,8 +141,9 @@ class BatchPlanner:
             if self.strategy.lockstep:
                 self.shape = self._largest_of_ranks(shape)
             if cost.demand(self.shape, PLAIN, budget, self.worker.policy) > budget.aim:
-                longest = int(self.strategy.agree([batch.counted_shape.longest or 0])[0])
-                self.shape = replace(self.shape, longest=longest)
+                longest, lacks_rows = self.strategy.agree([batch.counted_shape.longest or 0, not batch.is_splittable])
+                self.shape = replace(self.shape, longest=int(longest))
+                self._without_rows.update([frozenset(batch.inputs)] * int(lacks_rows))
                 self._choose(batch)
         self.arm(batch)
         if held:
@@ -286,6 +290,11 @@ class BatchPlanner:
         failure = Failure(diagnosis, text, treatment=self.treatment, remedies=worker.remedies)
         if not self.is_exhaustion(diagnosis):
             decision = now.after_error(self.treatment, self._proven) if diagnosis.kind == "error" else None
+            if diagnosis.kind == "error" and redoable and self.treatment.part_tokens and not decision:
+                self.let_go(error)
+                self._without_rows.add(frozenset(batch.inputs))
+                self._choose(batch)
+                return
             if decision:
                 self.let_go(error)
                 failures.record(worker, error, failure)

@@ -49,7 +49,7 @@ class TraceWatch:
         if is_large or self._passes <= _FIRST_PASSES or self.recur or self._writes or self._is_meddled_with:
             with self._worker.guard("traces"):
                 self.before = self._site.variables_of_a_pass(inputs).with_tensors(copies=True)
-                self._around = Surroundings(self._site.strategy.model, self.before, self._note_loss)
+                self._around = Surroundings(self.before, self._note_loss)
                 self.note_iterator(self.before)
 
     def _note_loss(self, name: str) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from safelaunch.agent.remedies.micro_batch import Part
-from safelaunch.agent.runtime import gradients
+from safelaunch.agent.runtime import failures, gradients
 from safelaunch.agent.runtime.batch import Batch
 from safelaunch.agent.runtime.patching import replaced
 from safelaunch.agent.step import backward, form
@@ -64,6 +64,15 @@ class TrainingPass(Pass):
         return self._whole.run(self._inputs)
 
     def treated(self, treatment: Treatment) -> Any:
+        try:
+            return self._in_parts(treatment)
+        except Exception as error:
+            # The parts before an error may have had each other's inputs, and come through all the same.
+            is_a_bug = not (isinstance(error, form.Changed) or failures.is_failed_allocation(error))
+            self._is_spoilt |= is_a_bug and bool(self.parts) and not self.strategy.armed
+            raise
+
+    def _in_parts(self, treatment: Treatment) -> Any:
         self._before = self._versions()
         self._queue = self._divided(treatment)
         while self._queue:

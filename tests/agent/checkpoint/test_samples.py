@@ -32,6 +32,7 @@ KINDS = [
     lambda order: torch.utils.data.TensorDataset(torch.tensor(order)),
     lambda order: [{"input_ids": [n, 1], "label": 0} for n in order],
     lambda order: Own({"input_ids": [[n, 1] for n in order]}),
+    lambda order: Own({f"label {n}": number for number, n in enumerate(order)}),
     lambda order: Own(numpy.array(order)),
     lambda order: Own([(f"/data/{n}.png", 0) for n in order]),
     *(pytest.param(each, marks=pytest.mark.slow) for each in (of_datasets, of_pandas)),
@@ -50,3 +51,9 @@ def test_another_split_has_another_digest(make):
 
 def test_the_same_files_in_another_folder_are_the_same_samples():
     assert len({digest(Own([f"{folder}/1.png"], folder)) for folder in ("/scratch/17", "/scratch/18")}) == 1
+
+
+def test_a_split_in_a_sampler_counts():
+    samplers = map(torch.utils.data.SubsetRandomSampler, ([0, 1], [0, 1], [1, 2]))
+    first, same, other = (samples.of_loaders([torch.utils.data.DataLoader([0] * 3, sampler=each)]) for each in samplers)
+    assert first == same != other

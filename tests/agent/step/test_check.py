@@ -318,3 +318,38 @@ def test_a_file_that_is_saved_from_a_part_is_in_doubt(bench_of, tmp_path):
 
     (bench := bench_of(loss)).treat()
     assert ["samples.pt" in each.detail for each in bench.records(Unverified)] == [True]
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("has_background", [True, False])
+def test_a_row_in_which_nothing_counts_is_checked_for_a_loss_of_its_own(bench_of, has_background, is_first):
+    def loss(model, inputs):
+        background = model.embed(inputs["a"]).square().sum() / 100
+        total, count = model(inputs).sum(), counted(inputs).sum()
+        return (total + background) / count.clamp(min=1) if has_background else total / count
+
+    bench, given = bench_of(loss), batch((40, 12, 1, 7, 22, 9))
+    assert all(bench.treat() for _ in range(0 if is_first else 4)) and bench.treat(given)
+    weights = [bench.planner.weighting.of(given, [row]) for row in range(given.rows)]
+    parts = sum(weight * bench.loss(given.take([row])) for row, weight in enumerate(weights) if weight)
+    assert parts.item() == pytest.approx(bench.loss(given.inputs).item(), rel=1e-5)
+
+
+def test_a_hook_that_the_first_forward_registers_is_there_once_after_a_check(bench_of):
+    def loss(model, inputs):
+        if not getattr(model, "is_hooked", False):
+            model.is_hooked = bool(model.head.register_forward_hook(lambda *given: 2 * given[2]))
+        return mean(model, inputs)
+
+    bench = bench_of(loss)
+    assert bench.treat()
+    bench.loss(batch().inputs)
+    assert len(bench.model.head._forward_hooks) == 1
+
+
+def test_inputs_that_once_had_no_row_for_each_sample_are_never_split(bench_of):
+    planner, rows = bench_of(mean).planner, batch()
+    planner.status.can.offer("micro_batch")
+    assert "micro_batch" in planner.able(rows)
+    planner.able(Batch({**rows.inputs, "c": torch.ones(4, 40)}))
+    assert "micro_batch" not in planner.able(rows)
