@@ -64,12 +64,16 @@ class TrainingPass(Pass):
         return self._whole.run(self._inputs)
 
     def treated(self, treatment: Treatment) -> Any:
+        undivided, versions, counted = self._queue, self._versions(), len(self._losses)
         try:
             return self._in_parts(treatment)
         except Exception as error:
-            # The parts before an error may have had each other's inputs, and come through all the same.
-            is_a_bug = not (isinstance(error, form.Changed) or failures.is_failed_allocation(error))
-            self._is_spoilt |= is_a_bug and bool(self.parts) and not self.strategy.armed
+            if not (isinstance(error, form.Changed) or failures.is_failed_allocation(error)):
+                # The parts before it may have had each other's inputs, and come through all the same.
+                if self._versions() == versions:
+                    self._queue, self._losses = undivided, self._losses[:counted]
+                else:
+                    self._is_spoilt |= not self.strategy.armed
             raise
 
     def _in_parts(self, treatment: Treatment) -> Any:

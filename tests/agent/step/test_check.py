@@ -12,8 +12,10 @@ from safelaunch.agent.loop import Loop
 from safelaunch.agent.remedies import micro_batch
 from safelaunch.agent.runtime.batch import Batch
 from safelaunch.agent.runtime.patching import replaced
+from safelaunch.agent.runtime.rng import Draws
 from safelaunch.agent.step import backward, form
 from safelaunch.agent.step.interceptor import Interceptor
+from safelaunch.agent.step.training import Accumulation, TrainingPass
 from safelaunch.core import journal
 from safelaunch.core.memory import Appetite, Budget
 from safelaunch.core.records import Checked, Lossy, Remedies, Unverified
@@ -353,3 +355,23 @@ def test_inputs_that_once_had_no_row_for_each_sample_are_never_split(bench_of):
     assert "micro_batch" in planner.able(rows)
     planner.able(Batch({**rows.inputs, "c": torch.ones(4, 40)}))
     assert "micro_batch" not in planner.able(rows)
+
+
+@pytest.mark.parametrize("row", [0, 3])
+def test_a_batch_that_raises_only_in_parts_is_trained_on_whole(bench_of, row):
+    def run(inputs):
+        if len(inputs["a"]) < 6 and (inputs["a"] == 0).any():
+            raise ValueError("the images do not match the text")
+        (loss := mean(bench.model, inputs)).backward()
+        return loss.detach()
+
+    bench, given = bench_of(mean), batch()
+    given.inputs["a"][row, 0] = 0
+    assert all(bench.treat() for _ in range(4))
+    bench.planner.status.can.offer("redo")
+    bench.planner.prove()
+    work = TrainingPass(bench.executor, given, given.inputs, run, None)
+    work.draws, work.first = Draws(()), lambda: work.treated(SPLIT)
+    loss, found = work.train(Accumulation()), bench.model.head.weight.grad.clone()
+    bench.model.zero_grad()
+    torch.testing.assert_close((loss, found), (run(given.inputs), bench.model.head.weight.grad))
