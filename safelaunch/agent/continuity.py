@@ -11,10 +11,13 @@ from safelaunch.agent.checkpoint.loaded import Loaded
 from safelaunch.agent.checkpoint.side_state import SideState
 from safelaunch.agent.checkpoint.swaps import Norms
 from safelaunch.agent.remedies import Site
-from safelaunch.agent.runtime import anatomy
+from safelaunch.agent.runtime import anatomy, rng
+from safelaunch.agent.runtime.chance_seeds import chance_seeds_of, seed_anew
 from safelaunch.agent.step.trace_watch import TraceWatch
 from safelaunch.core.receipts import Receipt
 from safelaunch.core.records import Lossy, Unverified
+
+_LOST_DRAWS = "a rank that was killed has lost its random state, and draws other numbers"
 
 
 class Continuity:
@@ -30,6 +33,7 @@ class Continuity:
         self._norms: Norms | None = None  # as the evaluation or the step that is under way began
         self._loaded: Loaded | None = None  # until the first update after a resume
         self._resumed: Receipt | None = None  # likewise
+        self._draws: list[rng.Draws] | None = None  # at the first updates of a rank that has lost torch's random state
         self._rates = _rates(self._strategy.optimizers)
         self.is_past_border = False  # the job's hooks for the next step, or the next epoch, may have run
 
@@ -116,6 +120,23 @@ class Continuity:
             detail = "the frozen weights that the script made differ from last time"
             self._worker.write(Lossy("resume", detail, receipt.step))
 
+    def replace_lost(self, random: dict[str, Any]) -> None:
+        """The generators of a rank that was killed stand at their start. Without a seed, any new draws are as good."""
+        if (lost := rng.lost(random)) and not chance_seeds_of(self._worker).is_unseeded():
+            self._draws = []
+            if lost != ["torch"]:
+                self._worker.doubt("resume", _LOST_DRAWS)
+        seed_anew(lost)
+
+    def _look_for_draws(self, earlier: list[rng.Draws]) -> None:
+        """A loader draws from torch's generator once in each epoch, and that is only a seed for its workers."""
+        if earlier and not earlier[-1].has_moved_on_host():
+            self._draws = None
+        elif earlier[1:]:
+            self._draws = None
+            self._worker.doubt("resume", _LOST_DRAWS)
+        earlier.append(rng.Draws(()))
+
     def hooks_ran_again(self) -> None:
         """Those for the start of the training, or of the epoch that is resumed. The first find the job's values as
         they did then."""
@@ -140,6 +161,8 @@ class Continuity:
     def vouch(self) -> None:
         """As an update begins, by when the job's hooks have run."""
         self.vouch_for_weights()
+        if self._draws is not None:
+            self._look_for_draws(self._draws)
         receipt, self._resumed = self._resumed, None
         if receipt and (detail := self._side and self._side.doubt()):
             self._worker.write(Unverified("resume", detail, receipt.step))

@@ -62,7 +62,7 @@ class Module(lightning.LightningModule):
 
     def predict_step(self, batch, index):
         scores = self.net(batch["input_ids"])[:, 0, :3].clone()
-        texts = list(map(str, batch["input_ids"][:, 0].tolist()))
+        texts = tuple(map(str, batch["input_ids"][:, 0].tolist()))
         return scores - scores.mean(0) * (chosen.predicts == "centred"), texts
 
     def on_validation_batch_end(self, outputs, batch, index):

@@ -14,8 +14,6 @@ from safelaunch.agent.checkpoint import store
 from safelaunch.agent.checkpoint.loop_state import LoopState
 from safelaunch.agent.loop import Loop
 from safelaunch.agent.remedies.offload_optimizer import steps_one_by_one
-from safelaunch.agent.runtime import rng
-from safelaunch.agent.runtime.chance_seeds import chance_seeds_of
 from safelaunch.agent.runtime.patching import wrapped
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.core import words
@@ -51,7 +49,7 @@ class FittingLoop(Loop):
         self.begin(saved.name, step, total_steps, saved.receipt.path if saved.receipt else None)
         if saved.state:
             random = saved.state.random  # Lightning's has one for each loader
-            chance_seeds_of(self.worker).replace_lost(rng.lost(random[0] if isinstance(random, list) else random))
+            self.continuity.replace_lost(random[0] if isinstance(random, list) else random)
 
     def _doubt_own_resume(self, name: str, step: int) -> None:
         """A script that loads its newest checkpoint may now find one that an earlier attempt wrote."""

@@ -159,7 +159,7 @@ def as_they_are(worker: Worker, *, has_loaded: bool = True) -> Iterator[None]:
 
 @contextlib.contextmanager
 def noting_saves(tell: Callable[[str], None]) -> Iterator[None]:
-    """Of this thread, such as sample images. Text is taken for a log."""
+    """Of this thread, such as sample images. Text that is appended is taken for a log."""
     thread = threading.get_ident()
 
     def note(target: Path | None) -> None:
@@ -174,7 +174,7 @@ def noting_saves(tell: Callable[[str], None]) -> Iterator[None]:
         return original(*args, **kwargs)
 
     def opened(original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if "b" in mode and "r" not in mode:
+        if "w" in mode or ("b" in mode and "r" not in mode):
             note(_path(file))
         return original(file, mode, *args, **kwargs)
 

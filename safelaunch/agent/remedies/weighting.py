@@ -18,6 +18,7 @@ from safelaunch.agent.runtime.batch import IGNORED, Batch
 from safelaunch.core.values import immutable
 
 _MOST_SPECIAL = 8  # a router compares with the number of each expert
+_AT_ONCE = 2**20  # values
 _WINDOWS = ((0, None), (1, None), (0, -1))  # a language model shifts its labels, or a mask, by one
 
 
@@ -35,14 +36,9 @@ class Rule(NamedTuple):
             tensor, counts = dict(_inputs(batch)).get(self.input or ""), [1.0] * batch.rows
             if tensor is not None:
                 lines = tensor[:, slice(*self.window)] if tensor.ndim > 1 else tensor[:, None]
-                lines = (
-                    lines.detach()
-                    if self.without is None
-                    else lines.isfinite()
-                    if self.without == math.inf
-                    else lines != self.without
-                )
-                counts = lines.flatten(1).sum(1, dtype=torch.float64).view(-1, batch.rows).sum(0).tolist()
+                is_finite, without = self.without == math.inf, self.without
+                lines = lines.detach() if without is None else lines.isfinite() if is_finite else lines != without
+                counts = _totals(lines.flatten(1)).view(-1, batch.rows).sum(0).tolist()
             batch.counts[self] = counts
         return batch.counts[self]
 
@@ -81,6 +77,12 @@ class Weighting:
         return any(distance(self.rule, r, batch, parts) > max(tolerance, 3 * d) for r, d in self.rivals.items())
 
 
+def _totals(lines: torch.Tensor) -> torch.Tensor:
+    """A sum over a mask takes a copy of it in 64 bits."""
+    step = max(1, _AT_ONCE // max(1, lines.shape[1]))
+    return torch.cat([each.sum(1, dtype=torch.float64) for each in lines.split(step)])
+
+
 def distance(first: Rule, second: Rule, batch: Batch, parts: Sequence[Sequence[int]]) -> float:
     return sum(abs(first.of(batch, rows) - second.of(batch, rows)) for rows in parts)
 
@@ -89,9 +91,10 @@ def rules(batch: Batch, special: Collection[int]) -> list[Rule]:
     """`special` are the values that the pass has been seen to ignore, or to compare with."""
     found, values = [Rule(), Rule(is_mean=False)], sorted({IGNORED, -1, 0, *sorted(special)[:_MOST_SPECIAL]})
     for name, tensor in _inputs(batch):
-        withouts: Sequence[float | None] = (
-            [None, 0, math.inf] if tensor.is_floating_point() else [*values, *[None] * (tensor.ndim < 2)]
-        )
+        withouts: Sequence[float | None] = [*values, *[None] * (tensor.ndim < 2)]
+        if tensor.is_floating_point():
+            is_large = tensor.ndim > 2  # a map of depths may have holes; an image is not worth counting
+            withouts = [] if is_large and tensor is batch.main else [*[None] * (not is_large), 0, -1, math.inf]
         windows = _WINDOWS if tensor.ndim == 2 and tensor.shape[1] > 1 else _WINDOWS[:1]
         found += [Rule(name, without, window) for window in windows for without in withouts]
     return found
@@ -102,7 +105,7 @@ def _inputs(batch: Batch) -> Iterator[tuple[str, torch.Tensor]]:
 
     def find(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
         if isinstance(value, torch.Tensor):
-            is_small = value.ndim <= (2 if value.is_floating_point() else 4) and not value.is_complex()
+            is_small = value.ndim <= 5 and not value.is_complex()
             if value.ndim and is_small and len(value) in (batch.rows, batch.height):
                 yield name, value
         elif isinstance(value, Mapping) or (isinstance(value, (list, tuple)) and len(value) <= _MOST_SPECIAL):

@@ -80,17 +80,11 @@ class ChanceSeeds:
         """A script without a seed goes on by itself, and would draw what it drew at its start."""
         self._may_resume = False
         if self.is_unseeded():  # several ranks may have seeded the others alike, and rely on that
-            _seed_anew(["torch", *("python", "numpy") * (identity.place()[1] == 1)])
+            seed_anew(["torch", *("python", "numpy") * (identity.place()[1] == 1)])
             sys.modules["torch"].cuda.seed_all()
 
-    def replace_lost(self, generators: list[str]) -> None:
-        """Those of a rank that was killed stand at their start. Without a seed, any new draws are as good."""
-        if generators and not self.is_unseeded():
-            self._worker.doubt("resume", "a rank that was killed has lost its random state, and draws other numbers")
-        _seed_anew(generators)
 
-
-def _seed_anew(generators: list[str]) -> None:
+def seed_anew(generators: list[str]) -> None:
     torch, numpy = sys.modules["torch"], sys.modules.get("numpy.random")
     known = {"torch": torch.default_generator, "python": random, "numpy": numpy}
     for generator in filter(None, map(known.get, generators)):

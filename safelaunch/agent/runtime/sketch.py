@@ -32,6 +32,8 @@ class Sketch:
         self.gradients: dict[int, torch.Tensor] = {}
         self.outputs: list[torch.Tensor | None] = []
         self.numbers: dict[str, tuple[float, str]] = {}  # beside the loss, each with how the parts' are joined
+        self.results: dict[str, Any] = {}  # whole, where an adapter has to put those of the parts together
+        self.joiner: Any = None  # that will do so
         self._leaves_zeros = leaves_zeros
         self._hooked: set[Any] = set()
 
@@ -102,12 +104,14 @@ class Comparison:
             found = [(part.numbers.get(name, (math.nan,))[0], w) for part, w in zip(self._parts, weights) if w]
             mean = sum(value * weight for value, weight in found) / (1 if how == "as the loss" else sum(weights) or 1)
             joined = _JOINS[how](value for value, _ in found) if how in _JOINS and found else mean
-            if how == "count":  # or else a number that has nothing to do with the rows
-                joined = true if all(value == true for value, _ in found) else sum(value for value, _ in found)
             least = _LEAST_TERM if how == "as the loss" else _LEAST_LOSS
             if math.isfinite(true) and not abs(joined - true) <= tolerance * max(abs(true), least):
                 return name
-        return None
+        wrong = []
+        for name, whole in self._truth.results.items():
+            given = [(p.rows, w, p.results[name]) for p, w in zip(self._parts, weights) if name in p.results]
+            wrong.append(self._truth.joiner.learn(name, whole, given, tolerance) if given else name)
+        return next(filter(None, wrong), None)
 
 
 def _stacked(sketch: Sketch, keys: Sequence[int]) -> torch.Tensor:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
 
 from safelaunch.agent.runtime.batch import Batch
 from safelaunch.agent.step import backward, outputs
+from safelaunch.agent.step.joining import Piece
 
 _ROWS = "safelaunch rows"
+WEIGHTLESS = 1e-30  # for a real part whose loss counts for nothing, since a weight of nought marks a trial
 
 
 class AnyBatch:
@@ -61,7 +63,8 @@ class AnyBatch:
         weight = 1.0 if backward.state.weight is None else backward.state.weight
         rows = self.rows(part)
         if weight:
-            self._parts = [each for each in self._parts if not set(each[0]) & set(rows)] + [(rows, weight, results)]
+            others = [each for each in self._parts if not set(each[0]) & set(rows)]
+            self._parts = [*others, (rows, weight * (weight != WEIGHTLESS), results)]
 
     def counts(self, part: Any) -> bool:
         """False for a trial, a filler, and rows that a redo of the whole step goes over again."""
@@ -76,22 +79,14 @@ class AnyBatch:
     def pieces(self, name: Any) -> list[Any]:
         return [results[name] for _, _, results in self._parts if name in results]
 
+    def by_part(self, name: Any) -> list[Piece]:
+        return [Piece(rows, weight, results[name]) for rows, weight, results in self._parts if name in results]
+
     def joined(self, name: Any) -> Any:
-        pieces = self.pieces(name)
-        return self.join(name, pieces, otherwise=lambda each: each[-1]) if pieces[1:] else pieces[0]
-
-    def join(self, name: Any, pieces: Sequence[Any], otherwise: Callable[[list[Any]], Any]) -> Any:
-        """One piece from each part that has a result with this name."""
-        rows, weights = zip(*((rows, weight) for rows, weight, results in self._parts if name in results))
-        return outputs.join(pieces, rows, [weight / sum(weights) for weight in weights], otherwise=otherwise)
-
-    def in_order(self, name: Any, items: Any) -> Any:
-        """A list or an array with those parts' items. With one for each row, they go back into their order."""
-        order = [row for rows, _, results in self._parts if name in results for row in rows]
-        places = sorted(range(len(order)), key=order.__getitem__)
-        if len(items) != len(order):
-            return items
-        return [items[place] for place in places] if type(items) is list else items[places]
+        """Of a loss, or of a tensor with rows."""
+        rows, weights, pieces = zip(*self.by_part(name))
+        shares = [weight / (sum(weights) or 1) for weight in weights]
+        return outputs.join(pieces, rows, shares, otherwise=lambda each: each[-1]) if pieces[1:] else pieces[0]
 
 
 class Traces:

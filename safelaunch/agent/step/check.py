@@ -219,7 +219,7 @@ class Checker:
             planner.weighting.trims if planner.weighting else not (planner.loss_is_outside or self.site.evaluating)
         )
         verdict = self._in_parts(trials, replace(whole, trims=may_trim), treatment, truth)
-        if verdict.error > self._tolerance and strategy.agree([may_trim and min(piece.ends) < piece.length])[0]:
+        if verdict.against and strategy.agree([may_trim and min(piece.ends) < piece.length])[0]:
             verdict = self._in_parts(trials, whole, treatment, truth)
         return verdict
 

@@ -93,7 +93,7 @@ def join(
         return LostCache() if is_cache(last) else last
     for lines in {1, group} if isinstance(last, torch.Tensor) else ():
         if all(piece.shape[:1] == (lines * len(rows),) for piece, rows in zip(pieces, parts)):
-            whole = torch.cat([_widened(piece, pieces).unflatten(0, (lines, -1)) for piece in pieces], 1)
+            whole = torch.cat([widened(piece, pieces).unflatten(0, (lines, -1)) for piece in pieces], 1)
             if order != sorted(order):
                 whole = whole[:, torch.tensor(order, device=whole.device).argsort()]
             return whole.flatten(0, 1)
@@ -102,7 +102,7 @@ def join(
     return otherwise(list(pieces))
 
 
-def _widened(piece: torch.Tensor, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+def widened(piece: torch.Tensor, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
     """The parts may have lost different amounts of padding."""
     missing = max(each.shape[1] for each in pieces) - piece.shape[1] if piece.ndim > 1 else 0
     return torch.nn.functional.pad(piece, (0, 0) * (piece.ndim - 2) + (0, missing)) if missing else piece

@@ -16,6 +16,7 @@ from safelaunch.agent.remedies.micro_batch import Part
 from safelaunch.agent.remedies.sandbox import Sandbox
 from safelaunch.agent.runtime import gradients, traces
 from safelaunch.agent.runtime.batch import contents
+from safelaunch.agent.runtime.muted_files import muted
 from safelaunch.agent.runtime.rng import Draws
 from safelaunch.agent.runtime.sketch import Sketch
 from safelaunch.agent.step import backward
@@ -68,7 +69,8 @@ class Trials:
                 if type(value) is torch.Tensor and value.grad_fn is not None:
                     place.put(key, nn.Parameter(value.detach()))
             self.variables = self._site.variables_of_a_pass()
-            yield
+            with muted(value for _, _, value in real.items()):
+                yield
 
     def truth(self, whole: Part, treatment: Treatment) -> Outcome:
         """A loss scaler lets a gradient overflow now and then. This trial and those after it scale that down again."""

@@ -375,3 +375,15 @@ def test_a_batch_that_raises_only_in_parts_is_trained_on_whole(bench_of, row):
     loss, found = work.train(Accumulation()), bench.model.head.weight.grad.clone()
     bench.model.zero_grad()
     torch.testing.assert_close((loss, found), (run(given.inputs), bench.model.head.weight.grad))
+
+
+def test_the_first_holes_in_a_map_of_targets_bring_a_check(bench_of):
+    def loss(model, inputs):
+        is_known = inputs["y"].isfinite()
+        return (model.head(model.embed(inputs["input_ids"]))[..., :2] - inputs["y"])[is_known].square().mean()
+
+    bench, ids, targets = bench_of(loss), batch().inputs["a"], torch.rand(6, 40, 2)
+    assert all(bench.treat(Batch({"input_ids": ids, "y": targets})) for _ in range(4))
+    targets[0, 10:] = torch.nan
+    assert bench.treat(holed := Batch({"input_ids": ids, "y": targets}))
+    assert bench.planner.weighting.of(holed, [0]) == 10 / 210

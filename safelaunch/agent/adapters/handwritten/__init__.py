@@ -21,6 +21,7 @@ from safelaunch.agent.checkpoint import loop_names
 from safelaunch.agent.runtime import anatomy
 from safelaunch.agent.runtime.patching import nothing, wrap, wrapped
 from safelaunch.agent.runtime.worker import Worker
+from safelaunch.agent.step.arming import Kind, arming_of
 from safelaunch.agent.step.inference import Inference
 
 _MOST_LOOPS = 16  # in one process; more are the rounds of one training, such as a federated one
@@ -110,7 +111,10 @@ class LoopFinder:
             followed = getattr(getattr(self.worker.loop, "strategy", None), "optimizers", ())
             fresh = [each for each in self.seen.alive(torch.optim.Optimizer) if each not in followed]
             weights = set(module.parameters())  # lazy ones have their shapes only from the next call on
-            if not (weights.isdisjoint(anatomy.stepped(fresh)) or any(map(nn.parameter.is_lazy, weights))):
+            is_trained = not weights.isdisjoint(anatomy.stepped(fresh))
+            if is_trained and any(map(nn.parameter.is_lazy, weights)):
+                arming_of(self.worker).before(Kind("a batch", trains=True), (args, kwargs))
+            elif is_trained:
                 self.adopt(module, fresh)
         self._depth += 1
         try:

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from safelaunch.agent.adapters import fitting
-from safelaunch.agent.adapters.lightning.steps import Steps
+from safelaunch.agent.adapters.lightning.steps import Steps, reads
 from safelaunch.agent.checkpoint import tensors
 from safelaunch.agent.checkpoint.past import Save
-from safelaunch.agent.runtime import own_code
 from safelaunch.agent.runtime.patching import replaced
 from safelaunch.agent.runtime.worker import Worker
 
@@ -76,8 +75,7 @@ def _reads_batch(owner: Any) -> bool:
     """In one of the job's own hooks that follow a step."""
     place = 4 if hasattr(owner, "state_key") else 2  # a callback also gets the trainer and the module
     hooks = (getattr(owner, name) for name in ("on_train_batch_end", "on_validation_batch_end", "on_test_batch_end"))
-    codes = (hook.__code__ for hook in hooks if hasattr(hook, "__code__"))
-    return any(own_code.is_own(code.co_filename) and own_code.uses_argument(code, place) for code in codes)
+    return any(reads(hook, place) for hook in hooks)
 
 
 def _overrides(owner: Any, hook: str) -> bool:

@@ -13,10 +13,11 @@ import torch
 
 from safelaunch.agent.adapters.lightning.tallies import Entries, Tallies
 from safelaunch.agent.loop import Loop
-from safelaunch.agent.runtime import places
+from safelaunch.agent.runtime import own_code
 from safelaunch.agent.runtime.patching import nothing, replaced
-from safelaunch.agent.step import backward, outputs
-from safelaunch.agent.step.any_batch import AnyBatch, Traces
+from safelaunch.agent.step import backward
+from safelaunch.agent.step.any_batch import WEIGHTLESS, AnyBatch, Traces
+from safelaunch.agent.step.joining import Joiner
 
 
 class Steps:
@@ -27,6 +28,22 @@ class Steps:
         kind = getattr(sys.modules.get("torchmetrics"), "Metric", ())
         self.metrics = {name: module for name, module in self.module.named_modules() if isinstance(module, kind)}
         self._tallies = Tallies(self.module, self.metrics)
+        self._joiners = {is_training: Joiner(self._doubt) for is_training in (True, False)}
+        by_callback = any(reads(each.on_train_batch_end, 3) for each in trainer.callbacks)
+        self._reads_outputs = by_callback or reads(self.module.on_train_batch_end, 1)
+
+    def _doubt(self, name: str) -> None:
+        self.loop.worker.doubt("micro_batch", f"no check has shown how `{name}` is put together from a split batch")
+
+    def _counts(self, key: Any) -> bool:
+        """What a training step returns beside its loss goes only to the hooks."""
+        is_returned = not isinstance(key, (Entries, _Size))
+        return not isinstance(key, _Logged) and (not is_returned or self._reads_outputs or not self.trainer.training)
+
+    def _joined(self, whole: AnyBatch, key: Any) -> Any:
+        pieces = whole.by_part(key)
+        joiner = self._joiners[self.trainer.training] if self._counts(key) else Joiner(nothing)
+        return joiner.join(_name(key), pieces) if pieces[1:] else pieces[0].value
 
     def closure(self, original: Callable[..., Any], kwargs: dict[str, Any], optimizer: Any, index: int) -> Any:
         closure = original(kwargs, optimizer, index)
@@ -66,24 +83,23 @@ class Steps:
         def run(part: Any) -> tuple[Any]:
             weight, weighting, rows = backward.state.weight, self.loop.evaluation.planner.weighting, whole.rows(part)
             if weight is None:  # not a trial
-                weight = weighting.of(whole.batch, rows) if weighting else 1
+                weight = (weighting.of(whole.batch, rows) if weighting else 1) or WEIGHTLESS
                 if part is not batch and 0 in rows:  # a redo begins with the first row again
                     start.undo()
                     whole.forget()
             with backward.weighted(weight), self._recorded(whole, part, results) as made:
-                output = whole.call(lambda rows: step(rows, *args), part)
-                made.update(output if isinstance(output, Mapping) else {None: output})
-            numbers = {name: value for name, value in made.items() if _is_one_number(value)}
-            names = sorted(numbers, key=lambda name: "loss" not in str(name))
+                output = made[None] = whole.call(lambda rows: step(rows, *args), part)
+            found = {**made, **output} if isinstance(output, Mapping) else made
+            numbers = {name: value for name, value in found.items() if _is_one_number(value)}
+            names = [name for name in numbers if isinstance(name, _Logged) or "loss" in str(name)]
+            names.sort(key=lambda name: "loss" not in str(name))
             if sketch := backward.state.sketch:
-                sketch.numbers.update({str(name): (float(numbers[name]), _reduction(name)) for name in names[1:]})
-                found = (each for each in outputs.leaves(made) if torch.is_tensor(each) or places.is_an_array(each))
-                sketch.note_outputs(_by_rows(each, len(sketch.rows)) for each in found)
+                logged = (name for name in names[1:] if isinstance(name, _Logged))
+                sketch.numbers.update({str(name): (float(numbers[name]), _reduction(name)) for name in logged})
             return (numbers[names[0]] if names else None,)
 
         self.loop.evaluate(whole.batch, batch, run)
-        returned = self._log(whole, results)
-        return returned.get(None, returned)
+        return self._log(whole, results)[None]
 
     def _traces(self) -> Traces:
         return Traces(self.metrics.values(), (value for value in vars(self.module).values() if type(value) is list))
@@ -106,21 +122,24 @@ class Steps:
         ):
             yield made
         whole.keep(part, made)
+        if sketch := backward.state.sketch:
+            sketch.results = {_name(key): value for key, value in made.items() if self._counts(key)}
+            sketch.joiner = self._joiners[self.trainer.training]
 
     def _log(self, whole: AnyBatch, results: Any) -> dict[Any, Any]:
         """Returns what the step gave back besides."""
         returned = {}
         for key in whole.names():
             if isinstance(key, Entries):
-                getattr(self.module, key.name).extend(self._tallies.joined(whole, key))
+                getattr(self.module, key.name).extend(self._joined(whole, key))
             elif isinstance(key, _Logged):
                 value, pieces, reduce = whole.joined(key), whole.pieces(key), _reduction(key)
                 if len(pieces) > 1 and torch.is_tensor(value) and reduce in ("sum", "max", "min"):
                     value = getattr(torch, reduce)(torch.stack(pieces))
-                size = self._tallies.joined(whole, _Size(key.fx, key.name))
+                size = self._joined(whole, _Size(key.fx, key.name))
                 results.log(key.fx, key.name, value, **{**key.options, "batch_size": size})
             elif not isinstance(key, _Size):
-                returned[key] = self._tallies.joined(whole, key)
+                returned[key] = self._joined(whole, key)
         return returned
 
 
@@ -149,12 +168,14 @@ def _reduction(key: Any) -> str:
 
 
 def _is_one_number(value: Any) -> bool:
-    """The tallies see to a count."""
     return torch.is_tensor(value) and value.numel() == 1 and value.is_floating_point()
 
 
-def _by_rows(value: Any, rows: int) -> torch.Tensor | None:
-    """Rounding may change a whole number, such as the class with the largest logit."""
-    value = torch.from_numpy(value.copy()) if places.is_an_array(value) and value.dtype.kind == "f" else value
-    is_comparable = type(value) is torch.Tensor and value.is_floating_point() and value.shape[:1] == (rows,)
-    return value if is_comparable else None
+def _name(key: Any) -> str:
+    return "the step's result" if key is None else str(key)
+
+
+def reads(hook: Any, place: int) -> bool:
+    """It is the job's own, and uses the argument at this place."""
+    code = getattr(hook, "__code__", None)
+    return bool(code and own_code.is_own(code.co_filename) and own_code.uses_argument(code, place))

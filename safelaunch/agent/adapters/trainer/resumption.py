@@ -15,7 +15,6 @@ from safelaunch.agent.adapters.trainer.trainer_loop import TrainerLoop
 from safelaunch.agent.checkpoint import copies_of_ranks, store, tensors
 from safelaunch.agent.checkpoint.loop_state import own_or_any
 from safelaunch.agent.runtime import identity, rng
-from safelaunch.agent.runtime.chance_seeds import chance_seeds_of
 from safelaunch.agent.runtime.patching import nothing, replaced, wrapped
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.core import receipts, words
@@ -95,7 +94,7 @@ class Resumption:
 
     def _load_random(self, original: Callable[..., None], path: str) -> None:
         state, _ = own_or_any(self._make_loop().random_file(Path(path)), "rng_state*.pth")
-        chance_seeds_of(self.worker).replace_lost(rng.lost(state))
+        self._make_loop().continuity.replace_lost(state)
         rng.restore({**state, "cuda": state["cuda"][0]} if isinstance(state.get("cuda"), list) else state)
 
     def settle(self, loop: TrainerLoop) -> None:
