@@ -99,7 +99,11 @@ class Comparison:
         return math.inf if math.isnan(sum(errors)) else max(errors)
 
     def wrong_number(self, weights: Sequence[float], tolerance: float) -> str | None:
-        """One that the parts do not add up to."""
+        """One that the parts do not add up to. The joiner learns what it can, also for a split that is lossy."""
+        wrong = []
+        for name, whole in self._truth.results.items():
+            given = [(p.rows, w, p.results[name]) for p, w in zip(self._parts, weights) if name in p.results]
+            wrong.append(self._truth.joiner.learn(name, whole, given, tolerance) if given else name)
         for name, (true, how) in self._truth.numbers.items():
             found = [(part.numbers.get(name, (math.nan,))[0], w) for part, w in zip(self._parts, weights) if w]
             mean = sum(value * weight for value, weight in found) / (1 if how == "as the loss" else sum(weights) or 1)
@@ -107,10 +111,6 @@ class Comparison:
             least = _LEAST_TERM if how == "as the loss" else _LEAST_LOSS
             if math.isfinite(true) and not abs(joined - true) <= tolerance * max(abs(true), least):
                 return name
-        wrong = []
-        for name, whole in self._truth.results.items():
-            given = [(p.rows, w, p.results[name]) for p, w in zip(self._parts, weights) if name in p.results]
-            wrong.append(self._truth.joiner.learn(name, whole, given, tolerance) if given else name)
         return next(filter(None, wrong), None)
 
 

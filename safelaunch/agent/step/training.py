@@ -113,7 +113,8 @@ class TrainingPass(Pass):
     def _before_backward(self, roots: Any) -> None:
         self._has_graph = True
         self.planner.note_peak()
-        self._note_results(roots)
+        if not self.executor.status.masked:  # it would lack nodes, and the pass that failed has shown it whole
+            self._note_results(roots)
 
     def _note_results(self, roots: Any) -> None:
         self.executor.checker.note_results(roots, may_stop=not (self.parts or self._has_failed))
