@@ -45,6 +45,7 @@ TITLES: dict[str, str] = {
     "generation": "splitting generation",
     "other_models": "splitting the calls of a second model",
 }
+OTHER_WIDTHS = "the parts of a batch gave results of different lengths, which were filled up with zeros"
 RESUME_FAILED = "an earlier try to resume it failed"
 LOST_CACHE = "safelaunch split this batch, which lost its key-value cache"
 BEST_CHANGED = "the best checkpoint has been changed since it was saved"

@@ -36,7 +36,7 @@ def test_training_and_validation_are_split_in_place(jobs):
 @pytest.mark.parametrize("kind", ["plain", "centred"])
 def test_a_prediction_is_split_and_checked(jobs, kind):
     run, roomy = jobs.pair("lightning_job", predicts=kind, vocabulary=2000, room=100, steps=2)
-    assert (run.status, run.starts, run.report["exact"]) == (0, 1, kind == "plain"), run.said
+    assert (run.status, run.report["exact"]) == (0, kind == "plain"), run.said
     assert values(run, "predicted", "texts") == values(roomy, "predicted", "texts")
     [scores], [wanted] = (values(each, "predicted", "scores") for each in (run, roomy))
     assert (scores == pytest.approx(wanted, abs=1e-5)) == (kind == "plain")

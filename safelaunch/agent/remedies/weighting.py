@@ -94,7 +94,7 @@ def rules(batch: Batch, special: Collection[int]) -> list[Rule]:
         withouts: Sequence[float | None] = [*values, *[None] * (tensor.ndim < 2)]
         if tensor.is_floating_point():
             is_large = tensor.ndim > 2  # a map of depths may have holes; an image is not worth counting
-            withouts = [] if is_large and tensor is batch.main else [*[None] * (not is_large), 0, -1, math.inf]
+            withouts = [] if is_large and tensor is batch.main else [*[None] * (not is_large), 0, -1, IGNORED, math.inf]
         windows = _WINDOWS if tensor.ndim == 2 and tensor.shape[1] > 1 else _WINDOWS[:1]
         found += [Rule(name, without, window) for window in windows for without in withouts]
     return found

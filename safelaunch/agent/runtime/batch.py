@@ -71,6 +71,11 @@ class Batch:
         is_embeddings = value is self.main and self.is_text
         return isinstance(value, torch.Tensor) and (value.ndim == 2 or is_embeddings) and value.shape[1] == self.length
 
+    @property
+    def aligned_names(self) -> frozenset[Any]:
+        """Of the inputs that are trimmed. One of a fixed width is among them when the text happens to be as long."""
+        return frozenset(name for name, value in self.inputs.items() if self._aligned(value))
+
     @functools.cached_property
     def mask(self) -> torch.Tensor | None:
         mask = self.inputs.get("attention_mask")

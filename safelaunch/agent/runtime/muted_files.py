@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import csv
 import functools
 import gc
 import io
@@ -15,6 +16,7 @@ from typing import Any
 from safelaunch.agent.runtime.patching import wrapped
 
 _FILES = (io.TextIOWrapper, io.BufferedWriter)
+_CSV_WRITER = type(csv.writer(io.StringIO()))
 _APPENDING = os.O_WRONLY | os.O_APPEND | os.O_CREAT
 
 
@@ -45,9 +47,9 @@ def muted(values: Iterable[Any]) -> Iterator[None]:
 
 def _files_in(value: Any) -> list[Any]:
     kind = type(value)
-    if kind.__module__ == "csv":
-        return _files_in(getattr(value, "writer", None))
-    if kind.__module__ == "_csv":  # it holds the file's `write`
+    if kind is csv.DictWriter:
+        return _files_in(value.writer)
+    if kind is _CSV_WRITER:  # it holds the file's `write`
         return [file for each in gc.get_referents(value) for file in _files_in(getattr(each, "__self__", None))]
     return [value] * (kind in _FILES)
 

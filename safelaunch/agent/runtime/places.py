@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import enum
 import functools
+import itertools
 import pickle
 import random
 import sys
@@ -20,6 +22,7 @@ from safelaunch.agent.runtime import own_code
 
 ABSENT = object()
 SCALARS = (bool, int, float, str, type(None))
+BATCH = "the batch"
 
 _MOST_ITEMS = 4096  # of a longer container, only the length is noted
 _ITEMS_ENTERED = 64
@@ -33,6 +36,7 @@ _PLAIN = (types.SimpleNamespace, argparse.Namespace)
 _OF_SHARDING = ("_", "ds_", "applied_pre_backward", "pre_bwd_fn", "post_bwd_fn")
 # Other threads work on the first two, and a checkpoint holds the rest.
 _LEFT_ALONE = (torch.utils.data.Dataset, torch.utils.data.DataLoader, torch.optim.Optimizer, torch.amp.GradScaler)
+_NO_DATA = (torch.Tensor, nn.Module, type, types.FunctionType, types.ModuleType, enum.Enum, *_LEFT_ALONE)
 _OF_EVERY_OPTIMIZER = ("state", "param_groups", "defaults", "step")
 # Their hooks move, gather or cast what a layer needs, and do so again whenever it is called. W&B's only log.
 _PLUMBING = {"accelerate", "deepspeed", "peft", "safelaunch", "torch", "transformers", "wandb"}
@@ -167,6 +171,18 @@ def is_an_array(value: Any) -> bool:
 def of_groups(optimizers: Iterable[Any]) -> list[Place]:
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     return [Place(f"param_groups.{i}", group, lambda key, _: key != "params") for i, group in enumerate(groups)]
+
+
+def of_batch(value: Any, name: str = BATCH, depth: int = 4) -> list[Place]:
+    """The objects among a pass's inputs, whoever wrote their class. A layer may replace what a graph holds."""
+    kind: Any = type(value)
+    if not depth or issubclass(kind, _NO_DATA) or kind.__name__.endswith("Cache"):
+        return []
+    is_object = kind not in (dict, list, tuple)
+    held = getattr(value, "__dict__", {}) if is_object else value
+    items = itertools.islice(held.items() if type(held) is dict else enumerate(held), _ITEMS_ENTERED)
+    inner = [place for key, each in items for place in of_batch(each, f"{name}.{key}", depth - 1)]
+    return [Place(name, held), *inner] if is_object and held else inner
 
 
 def of_optimizers(optimizers: Iterable[Any]) -> list[Place]:

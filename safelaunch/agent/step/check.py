@@ -91,7 +91,7 @@ class Checker:
     def _features(self, batch: Batch, suspects: list[Capability]) -> set[Hashable]:
         found, moved = self.planner.weighting, self._switches.moved() if self._switches else ()
         is_trimmed = bool(found and found.trims) and min(batch.ends) < batch.length
-        return {tuple(suspects), *form.of_inputs(batch.inputs), *moved, *["trim"] * is_trimmed}
+        return {tuple(suspects), *form.of_inputs(batch.inputs), *moved, *[batch.aligned_names] * is_trimmed}
 
     def _is_contested(self, batch: Batch) -> bool:
         found = self.planner.weighting
@@ -168,7 +168,7 @@ class Checker:
             if self.strategy.agree([piece is None])[0] or piece is None:
                 return _Verdict(against=self._known_obstacle(), unknown=_TOO_LARGE)
             try:
-                with (trials := Trials(self.runner, loss_of)).apart():
+                with (trials := Trials(self.runner, loss_of)).apart(piece.inputs):
                     verdict = self._compare(trials, piece)
                 break
             except Exception as error:

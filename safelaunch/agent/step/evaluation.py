@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,11 @@ from safelaunch.agent.remedies.stand_in import StandIn, made_real
 from safelaunch.agent.runtime.batch import Batch
 from safelaunch.agent.step import backward, outputs
 from safelaunch.agent.step.executor import Executor, Pass
+from safelaunch.agent.step.joining import Piece
+from safelaunch.core import words
 from safelaunch.core.rungs import Treatment
+
+_SMALL_ROW = 4096  # values
 
 
 class EvaluationPass(Pass):
@@ -30,7 +35,16 @@ class EvaluationPass(Pass):
         if sketch := backward.state.sketch:
             found = (leaf for leaf in outputs.leaves(results) if isinstance(leaf, torch.Tensor))
             sketch.note_outputs(_by_rows(leaf, len(sketch.rows), self.batch.group) for leaf in found)
+            small = (each for each in enumerate(outputs.leaves(results)) if self._is_small(each[1], sketch.rows))
+            sketch.results.update({_name(place): leaf for place, leaf in small})
+            sketch.joiner = self.executor.joiner
         return 0.0 if loss is None else loss
+
+    def _is_small(self, result: Any, rows: Sequence[int]) -> bool:
+        """A check can hold it whole, and so find out how its parts are put together."""
+        if type(result) is not torch.Tensor or self.batch.group > 1:
+            return False
+        return result.shape[:1] != (len(rows),) or result.numel() <= _SMALL_ROW * len(rows)
 
     def plain(self) -> Any:
         return self._run(self._inputs)
@@ -46,7 +60,14 @@ class EvaluationPass(Pass):
         loss = outputs.join([result[0] for result in results], rows, [part.weight for part in parts])
         shares = [size / self.batch.rows for size in self.parts]
 
+        places = itertools.count()
+
         def join(*pieces: Any) -> Any:
+            name = _name(next(places))
+            if len(parts) > 1 and all(map(self._is_small, pieces, rows)):
+                return self.executor.joiner.join(name, list(map(Piece, rows, (each.weight for each in parts), pieces)))
+            if outputs.differ_in_width(pieces):
+                self.worker.doubt("micro_batch", words.OTHER_WIDTHS)
             return outputs.join(pieces, rows, shares, group=self.batch.group, otherwise=torch.cat)
 
         return loss, *tree_map(join, *(result[1:] for result in results))
@@ -56,6 +77,10 @@ class EvaluationPass(Pass):
         self.worker.enter("eval")
         with super().salvaging() as redoable:
             yield redoable
+
+
+def _name(place: int) -> str:
+    return f"result {place + 1} of an evaluation batch"
 
 
 def _by_rows(result: torch.Tensor, rows: int, group: int) -> torch.Tensor | None:

@@ -20,6 +20,7 @@ from safelaunch.agent.runtime.patching import nothing, replaced
 from safelaunch.agent.runtime.rng import Draws
 from safelaunch.agent.step import form
 from safelaunch.agent.step.check import Checker
+from safelaunch.agent.step.joining import Joiner
 from safelaunch.agent.step.planner import BatchPlanner, Control, LossOf
 from safelaunch.core import checking, cost, words
 from safelaunch.core.rungs import PLAIN, SWITCHES, Capability, Treatment
@@ -32,6 +33,7 @@ class Executor:
         self.site, self.worker, self.status, self.strategy = site, site.worker, site.status, site.strategy
         self.planner, self.truncation = BatchPlanner(site, control), Truncation(site)
         self.checker, self.is_in_forward = Checker(self), False
+        self.joiner = Joiner(self.note_guess)
 
     def runs_freely(self, inputs: Any) -> bool:
         """Far from the limit, a training batch is no pass: nothing is noted for a redo."""
@@ -101,6 +103,9 @@ class Executor:
                 here = replace(site, blocks=blocks, head=head, tokens=tokens, decline=decline)
                 stack.enter_context(remedies.find(name).applied(here))
             yield
+
+    def note_guess(self, name: str) -> None:
+        self.worker.doubt("micro_batch", f"no check has shown how `{name}` is put together from a split batch")
 
     def _note_save(self, name: str) -> None:
         self.worker.doubt("micro_batch", f"the script saved {name} from only a part of a batch")

@@ -91,6 +91,9 @@ def join(
     last, order = pieces[-1], [row for rows in parts for row in rows]
     if not isinstance(last, (torch.Tensor, float)):
         return LostCache() if is_cache(last) else last
+    if isinstance(last, torch.Tensor):  # `squeeze()` also takes the batch's dimension from a part of one row
+        most = max(piece.ndim for piece in pieces)
+        pieces = [each[None] if each.ndim < most and len(rows) == 1 else each for each, rows in zip(pieces, parts)]
     for lines in {1, group} if isinstance(last, torch.Tensor) else ():
         if all(piece.shape[:1] == (lines * len(rows),) for piece, rows in zip(pieces, parts)):
             whole = torch.cat([widened(piece, pieces).unflatten(0, (lines, -1)) for piece in pieces], 1)
@@ -100,6 +103,10 @@ def join(
     if isinstance(last, float) or last.numel() == 1:
         return sum(piece * weight for piece, weight in zip(pieces, weights) if weight)
     return otherwise(list(pieces))
+
+
+def differ_in_width(pieces: Sequence[Any]) -> bool:
+    return len({each.shape[1] for each in pieces if isinstance(each, torch.Tensor) and each.ndim > 1}) > 1
 
 
 def widened(piece: torch.Tensor, pieces: Sequence[torch.Tensor]) -> torch.Tensor:

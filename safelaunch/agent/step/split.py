@@ -19,6 +19,7 @@ from safelaunch.agent.runtime.rng import Draws
 from safelaunch.agent.runtime.traces import Inputs
 from safelaunch.agent.step import outputs
 from safelaunch.agent.step.executor import Executor
+from safelaunch.core import words
 from safelaunch.core.rungs import Treatment
 
 
@@ -92,6 +93,8 @@ class Split:
                 may_stop = self.replica is None and self.executor.is_in_forward
                 self.executor.checker.note_results(results[-1], may_stop=may_stop)
         rows, weights = [part.rows for part in self.parts], [part.weight for part in self.parts]
+        if not self.turns[0].trims and any(map(outputs.differ_in_width, zip(*results))):
+            self.executor.worker.doubt("micro_batch", words.OTHER_WIDTHS)
         joined = [outputs.join(pieces[: len(rows)], rows, weights) for pieces in zip(*results)]
         place = next((index for index, leaf in enumerate(joined) if getattr(leaf, "requires_grad", False)), None)
         if place is not None and self.strategy.lockstep:  # every part must take its turn in backward

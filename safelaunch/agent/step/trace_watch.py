@@ -13,7 +13,7 @@ from torch.utils.weak import TensorWeakRef
 from safelaunch.agent.remedies import Site
 from safelaunch.agent.remedies.surroundings import Surroundings
 from safelaunch.agent.runtime.buffers import MOST_VALUES
-from safelaunch.agent.runtime.places import SCALARS
+from safelaunch.agent.runtime.places import BATCH, SCALARS, of_batch
 from safelaunch.agent.runtime.traces import Variables
 from safelaunch.core import interruptions
 from safelaunch.core.records import Unverified
@@ -48,7 +48,7 @@ class TraceWatch:
         self._passes, self.before, self._around = self._passes + 1, None, None
         if is_large or self._passes <= _FIRST_PASSES or self.recur or self._writes or self._is_meddled_with:
             with self._worker.guard("traces"):
-                self.before = self._site.variables_of_a_pass(inputs).with_tensors(copies=True)
+                self.before = self._site.variables_of_a_pass(*of_batch(inputs), inputs).with_tensors(copies=True)
                 self._around = Surroundings(self.before, self._note_loss)
                 self.note_iterator(self.before)
 
@@ -100,6 +100,8 @@ class TraceWatch:
             with self._worker.guard("traces"):
                 self._around.first_run_ended()
                 found = [(place, key) for place, key, _, _ in self.before.differences()]
+                self._writes |= any(place.name.startswith(BATCH) for place, _ in found)
+                found = [(place, key) for place, key in found if not place.name.startswith(BATCH)]
                 self.attributes.update({place.path(key): (place, key) for place, key in found if place.is_attribute})
                 self.changed.update(place.path(key) for place, key in found)
                 other = next((place.path(key) for place, key in found if not place.is_attribute), None)

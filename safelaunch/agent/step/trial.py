@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from safelaunch.agent.remedies import Site
 from safelaunch.agent.remedies.micro_batch import Part
 from safelaunch.agent.remedies.sandbox import Sandbox
-from safelaunch.agent.runtime import gradients, traces
+from safelaunch.agent.runtime import gradients, places, traces
 from safelaunch.agent.runtime.batch import contents
 from safelaunch.agent.runtime.muted_files import muted
 from safelaunch.agent.runtime.rng import Draws
@@ -57,7 +57,7 @@ class Trials:
         self._scale, self._used_gradients, self._wrote_to_batch = _SCALES[0], False, False
 
     @contextlib.contextmanager
-    def apart(self) -> Iterator[None]:
+    def apart(self, inputs: Any) -> Iterator[None]:
         """Around them all. A tensor that the script has computed becomes a leaf, or a trial would use up its graph."""
         strategy = self._strategy
         with (
@@ -68,7 +68,7 @@ class Trials:
             for place, key, value in real.items():
                 if type(value) is torch.Tensor and value.grad_fn is not None:
                     place.put(key, nn.Parameter(value.detach()))
-            self.variables = self._site.variables_of_a_pass()
+            self.variables = self._site.variables_of_a_pass(*places.of_batch(inputs))
             with muted(value for _, _, value in real.items()):
                 yield
 

@@ -14,6 +14,7 @@ from safelaunch.agent.runtime.batch import Batch
 from safelaunch.agent.runtime.patching import replaced
 from safelaunch.agent.runtime.rng import Draws
 from safelaunch.agent.step import backward, form
+from safelaunch.agent.step.evaluation import EvaluationPass
 from safelaunch.agent.step.interceptor import Interceptor
 from safelaunch.agent.step.training import Accumulation, TrainingPass
 from safelaunch.core import journal
@@ -387,3 +388,44 @@ def test_the_first_holes_in_a_map_of_targets_bring_a_check(bench_of):
     targets[0, 10:] = torch.nan
     assert bench.treat(holed := Batch({"input_ids": ids, "y": targets}))
     assert bench.planner.weighting.of(holed, [0]) == 10 / 210
+
+
+def test_a_check_leaves_an_object_in_the_batch_as_it_was(bench_of):
+    def loss(model, inputs):
+        graph = inputs["graph"]._store
+        graph._mapping["x"] = model.blocks(graph._mapping["x"])
+        return graph._mapping["x"].mean()
+
+    library = type("Data", (), {"__module__": "json"})
+    graph, graph._store, nodes = library(), library(), torch.ones(5, 16)
+    graph._store._mapping = {"x": nodes}
+    assert bench_of(loss).treat(Batch({"graph": graph}), RECOMPUTED)
+    assert graph._store._mapping["x"] is nodes
+
+
+def test_an_input_that_happens_to_be_as_long_as_the_text_is_not_trimmed_with_it(bench_of):
+    def loss(model, inputs):
+        words = model.embed(inputs["input_ids"]).sum(-1) * inputs["attention_mask"]
+        return (words.sum(1) + model.embed(inputs["title"]).mean((1, 2))).square().mean()
+
+    def given(length):
+        text = batch((length, 12, 20, 7, 22, 9)).inputs
+        return Batch({"input_ids": text["a"][:, :length], "attention_mask": text["c"][:, :length], "title": text["a"]})
+
+    bench = bench_of(loss)
+    assert all(bench.treat(given(30)) for _ in range(4)) and bench.planner.weighting.trims
+    assert bench.treat(given(40)) and not bench.planner.weighting.trims
+
+
+def test_the_counts_and_constants_of_an_evaluation_are_those_of_the_whole_batch(bench_of, worker_with):
+    def run(inputs):
+        scores = model.embed(inputs["a"]).mean((1, 2))[:, None].squeeze()
+        return scores.mean(), (scores, counted(inputs).sum(), model.head.bias[:2].detach())
+
+    worker, model, given = worker_with(ladder=("micro_batch",)), Model(), batch((40, 12, 30, 7, 22))
+    executor = Loop(worker, model, []).evaluation
+    executor.planner.treatment, executor.planner.shape = SPLIT, given.shape
+    work = EvaluationPass(executor, given, given.inputs, run)
+    with torch.no_grad():
+        torch.testing.assert_close(work.again(), run(given.inputs))
+    assert work.parts == [2, 2, 1]

@@ -28,12 +28,9 @@ class Steps:
         kind = getattr(sys.modules.get("torchmetrics"), "Metric", ())
         self.metrics = {name: module for name, module in self.module.named_modules() if isinstance(module, kind)}
         self._tallies = Tallies(self.module, self.metrics)
-        self._joiners = {is_training: Joiner(self._doubt) for is_training in (True, False)}
+        self._joiners = {True: loop.training.joiner, False: loop.evaluation.joiner}  # by whether it trains
         by_callback = any(reads(each.on_train_batch_end, 3) for each in trainer.callbacks)
         self._reads_outputs = by_callback or reads(self.module.on_train_batch_end, 1)
-
-    def _doubt(self, name: str) -> None:
-        self.loop.worker.doubt("micro_batch", f"no check has shown how `{name}` is put together from a split batch")
 
     def _counts(self, key: Any) -> bool:
         """What a training step returns beside its loss goes only to the hooks."""
