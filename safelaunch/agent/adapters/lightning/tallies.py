@@ -1,4 +1,4 @@
-"""What a step adds to the module's lists and metrics, must be that of the batch and not of each part."""
+"""What a step adds to the module's lists and metrics must be that of the batch and not of each part."""
 
 from __future__ import annotations
 
