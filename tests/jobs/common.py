@@ -211,3 +211,21 @@ def keep(chosen, name, model):
     whole = weights(model)
     if RANK == 0:
         torch.save(whole, Path(chosen.out, f"{name}.pt"))
+
+
+class Warm(torch.optim.lr_scheduler.LRScheduler):
+    """It holds the scheduler that takes over from it."""
+
+    def __init__(self, optimizer, later):
+        self.later = later
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return self.base_lrs
+
+    def step(self):
+        return super().step() if self.last_epoch < 2 else self.later.step()
+
+
+def warm(optimizer):
+    return Warm(optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7))

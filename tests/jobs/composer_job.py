@@ -1,6 +1,7 @@
 """A Composer script in several shapes, chosen by a JSON argument."""
 
 import importlib
+import random
 import sys
 from pathlib import Path
 from unittest import mock
@@ -18,7 +19,7 @@ composer = importlib.import_module("composer")
 
 chosen = common.options(
     dropout=0.0, shuffle=False, auto=False, foundry=False, micro=None, duration=None, arguments={}, llama=False,
-    evaluate=None,
+    evaluate=None, warms=False, noise=False,
 )  # fmt: skip
 
 
@@ -61,6 +62,15 @@ class Watch(composer.Callback):
         common.note(chosen, "eval", step=int(state.timestamp.batch))
 
 
+class Noting:
+    def __init__(self):
+        self.draws = random.Random(0)
+
+    def __call__(self, samples):
+        common.note(chosen, "drawn", step=int(trainer.state.timestamp.batch), value=self.draws.random())
+        return common.collate(samples)
+
+
 def tokens(batch):
     return {"total": int(batch["attention_mask"].sum()), "loss_generating": int((batch["labels"][:, 1:] != -100).sum())}
 
@@ -80,9 +90,10 @@ held_out = (
     common.samples(type(chosen)(**{**vars(chosen), "samples": 16, **chosen.evaluate})) if chosen.evaluate else data[:4]
 )
 sampler = composer.utils.dist.get_sampler(held_out) if common.WORLD > 1 else None
+collate = Noting() if chosen.noise else common.collate
 evaluation = composer.Evaluator(
     label="eval",
-    dataloader=torch.utils.data.DataLoader(held_out, len(held_out), sampler=sampler, collate_fn=common.collate),
+    dataloader=torch.utils.data.DataLoader(held_out, len(held_out), sampler=sampler, collate_fn=collate),
     device_eval_microbatch_size="auto" if chosen.micro == "auto" else None,
 )
 trainer = composer.Trainer(
@@ -90,7 +101,7 @@ trainer = composer.Trainer(
     train_dataloader=training,
     eval_dataloader=evaluation if "eval_interval" in chosen.arguments else None,
     optimizers=optimizer,
-    schedulers=composer.optim.LinearScheduler(alpha_f=0.2),
+    schedulers=common.warm(optimizer) if chosen.warms else composer.optim.LinearScheduler(alpha_f=0.2),
     max_duration=chosen.duration or f"{chosen.steps}ba",
     device_train_microbatch_size=chosen.micro or chosen.batch,
     callbacks=[Watch()],

@@ -19,18 +19,6 @@ def has(habit):
     return habit in chosen.habits
 
 
-class Warm(torch.optim.lr_scheduler.LRScheduler):
-    def __init__(self, optimizer, later):
-        self.later = later
-        super().__init__(optimizer)
-
-    def get_lr(self):
-        return self.base_lrs
-
-    def step(self):
-        return super().step() if self.last_epoch < 2 else self.later.step()
-
-
 class Endless(torch.utils.data.Sampler):
     def __iter__(self):
         order = torch.randperm(len(data))
@@ -57,7 +45,7 @@ def train(fold):
     shares = [weights[::2], weights[1::2]] if has("two_optimizers") or has("turns") else [weights]
     optimizers = [torch.optim.SGD(each, 0.1, momentum=0.9) for each in shares]
     schedulers = [torch.optim.lr_scheduler.ExponentialLR(each, 0.9) for each in optimizers]
-    schedulers = [Warm(optimizers[0], schedulers[0])] if has("inner_scheduler") else schedulers
+    schedulers = [common.Warm(optimizers[0], schedulers[0])] if has("inner_scheduler") else schedulers
     average, groups = torch.optim.swa_utils.AveragedModel(body), optimizers[0].param_groups
     if has("average_in_a_hook"):
         optimizers[0].register_step_post_hook(lambda *_: average.update_parameters(body))

@@ -15,7 +15,7 @@ chosen = common.options(
     lora=False, zero=None, fsdp=False, loss=None, lisa=0, evaluate=None, stream=False, shuffle=False, arguments={},
     pretrained=False, quantised=False, resumes=False, resume_from=None, shared=False, spread=False,
     anneals=False, redraws=False, mixes=False, twice=False, rewinds=False, centres=False, counts=False, renames=False,
-    swaps=False, routes=False, steers=False,
+    swaps=False, routes=False, steers=False, warms=False, holds_groups=False,
 )  # fmt: skip
 
 
@@ -79,6 +79,8 @@ class Watch(TrainerCallback):
         common.fault(chosen, "optimizer", state.global_step)
 
     def on_step_end(self, args, state, control, lr_scheduler, **_):
+        if chosen.holds_groups:
+            trainer.groups[0]["weight_decay"] = float(state.global_step)
         common.note(chosen, "step", step=state.global_step, rate=lr_scheduler.get_last_lr()[0], epoch=state.epoch)
         common.note(chosen, "syncs", count=common.syncs())
         common.leak(chosen)
@@ -105,6 +107,12 @@ class Custom(Trainer):
         if chosen.shuffle == "weighted":
             return torch.utils.data.WeightedRandomSampler(range(1, len(data) + 1), len(data))
         return super()._get_train_sampler(*args) if chosen.shuffle else torch.utils.data.SequentialSampler(data)
+
+    def create_scheduler(self, *args, **options):
+        self.groups = chosen.holds_groups and self.optimizer.param_groups
+        if chosen.warms:
+            self.lr_scheduler = common.warm(self.optimizer)
+        return super().create_scheduler(*args, **options)
 
     def evaluate(self, *args, **options):
         if not chosen.swaps:

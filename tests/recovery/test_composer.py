@@ -56,3 +56,13 @@ def test_two_ranks_one_splits_alone_and_both_resume(jobs):
     run.assert_same_as(roomy, starts=2, no_step_twice=False)
     assert run.records(Treated)
     assert run.records(Training)[-1].step == 2
+
+
+@pytest.mark.variation
+def test_a_resume_keeps_an_inner_scheduler_and_the_draws_of_the_validation_data(jobs):
+    faults, arguments = [{"at": "forward", "step": 5, "do": "hog"}], {"eval_interval": "2ba"}
+    options = {**EPOCHS, "warms": True, "noise": True, "arguments": {**arguments, "step_schedulers_every_batch": True}}
+    run, roomy = jobs.pair("composer_job", "redo=false", faults=faults, room=150, **options)
+    run.assert_same_as(roomy, starts=2)
+    drawn = [{event["step"]: event["value"] for event in each.events("drawn")} for each in (run, roomy)]
+    assert drawn[1].items() <= drawn[0].items()

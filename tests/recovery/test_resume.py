@@ -172,6 +172,20 @@ def test_a_finished_training_does_not_load_its_best_checkpoint_again(jobs):
     run.assert_same_as(roomy, starts=2)
 
 
+@pytest.mark.variation
+@pytest.mark.parametrize(
+    ("habit", "stage", "fault"),
+    [("holds_groups", None, "kill"), ("holds_groups", 0, "kill"), ("warms", None, "hog"), ("warms", 2, "hog")],
+)
+def test_what_holds_a_scheduler_or_the_optimizers_groups_still_steers_after_a_resume(jobs, habit, stage, fault):
+    """Trainer itself cannot save a scheduler that holds another."""
+    options = {habit: True, "layers": 2, "room": 150, "arguments": SAVING if fault == "kill" else THREE, **EPOCHS}
+    options.update({} if stage is None else {"zero": {"stage": stage}, "launcher": "torchrun"})
+    run, roomy = jobs.pair("trainer_job", "redo=false", faults=[{"at": "forward", "step": 4, "do": fault}], **options)
+    run.assert_same_as(roomy, starts=2)
+    assert run.records(Training)[-1].step == 4
+
+
 def losses(run):
     found = [(event["step"], name, event[name]) for event in run.events("log") for name in event if "loss" in name]
     return {(step, name): pytest.approx(value, rel=1e-4) for step, name, value in found}

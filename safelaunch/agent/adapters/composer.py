@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from safelaunch.agent.adapters import fitting
-from safelaunch.agent.checkpoint import files
+from safelaunch.agent.checkpoint import files, schedulers
 from safelaunch.agent.loop import following
 from safelaunch.agent.runtime import rng
 from safelaunch.agent.runtime.buffers import MOST_VALUES
@@ -62,6 +62,7 @@ class ComposerLoop(fitting.FittingLoop):
             sharding_asked="fsdp_config" if state.fsdp_config or _foundry_was_given_fsdp() else None,
         )
         self._callbacks = [*state.callbacks, *state.algorithms]
+        self._evaluators = state.evaluators
         self._loader, self.status.schedulers = state.train_dataloader, lambda: list(state.schedulers)
 
     def callbacks(self) -> list[Any]:
@@ -69,6 +70,9 @@ class ComposerLoop(fitting.FittingLoop):
 
     def loaders(self) -> list[Any]:
         return [self._loader]
+
+    def evaluation_data(self) -> list[Any]:
+        return [each.dataloader.dataloader for each in self._evaluators]
 
 
 class _Names(dict[str, str]):
@@ -101,6 +105,7 @@ class ComposerHooks:
             self._restore(self.owed.counters)
             self.loop.continuity.note_loaded(self.saved.receipt)
             patches.enter_context(replaced(trainer, "spin_dataloaders", True))
+            patches.enter_context(wrapped(trainer, "_spin_dataloaders_to_cur_epoch", self._catch_up))
         if self.worker.attempt > 1 and self._begun.exists() and trainer._checkpoint_saver:
             # An earlier attempt passed Composer's check, so any later checkpoint in the folder is this run's.
             patches.enter_context(replaced(trainer._checkpoint_saver, "overwrite", True))
@@ -136,7 +141,7 @@ class ComposerHooks:
         return {
             "owes": owes,
             "times": (self.state.timestamp, self.state.previous_timestamp, self.state.max_duration),
-            "states": [(type(each).__qualname__, each.state_dict()) for each in self._stateful()],
+            "states": [(type(each).__qualname__, schedulers.state_of(each)) for each in self._stateful()],
             "dataset": self.state._dataset_state_dict(),
         }
 
@@ -147,7 +152,7 @@ class ComposerHooks:
         for each in self._stateful():
             found = next((i for i, (name, _) in enumerate(states) if name == type(each).__qualname__), None)
             if found is not None:
-                each.load_state_dict(states.pop(found)[1])
+                schedulers.load(each, states.pop(found)[1])
         if saved["dataset"]["train"] is not None:
             state._load_dataset_state(dict(saved["dataset"]))
         self.trainer._rng_state = None
@@ -182,8 +187,11 @@ class ComposerHooks:
         with self.worker.guard("Composer"):
             self._begun.parent.mkdir(parents=True, exist_ok=True)
             self._begun.touch()
-        if not self.owed:
-            return
+
+    def _catch_up(self, spin: Callable[[], None]) -> None:
+        """After the hooks for the start. Composer fetches a batch from each loader then, which may draw numbers."""
+        assert self.owed
+        spin()
         self.loop.continuity.hooks_ran_again()
         rng.restore(self.owed.random, self.state.train_dataloader)
         if owes := self.owed.counters["owes"]:  # evaluate and save as Composer would have, had the process lived

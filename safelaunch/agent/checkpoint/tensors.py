@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from safelaunch.agent.checkpoint import same_objects
 from safelaunch.agent.checkpoint.plain_values import digest
 from safelaunch.agent.runtime import anatomy, rng, tier, traces
 from safelaunch.agent.runtime.patching import wrapped
@@ -94,28 +95,12 @@ def load_whole(path: Path, model: nn.Module, named: dict[str, Any], optimizers: 
         saved = read(_optimizer_file(path, index))
         for parameter, tensor in zip(_outside(optimizer, named), saved.pop("parameters", ())):
             parameter.copy_(tensor)
-        _load_in_place(optimizer, saved)
+        with same_objects.kept([optimizer]):
+            optimizer.load_state_dict(saved)
         _undo_casts(optimizer, saved.get("state", {}))
         for state in optimizer.state.values():
             on_host = {k: v for k, v in state.items() if torch.is_tensor(v) and v.is_cpu and not tier.is_paged(v)}
             state.update({name: value.clone() for name, value in on_host.items() if not tier.holds(value)})
-
-
-def _load_in_place(optimizer: Any, saved: dict[str, Any]) -> None:
-    """torch makes new groups and a new state, though a wrapper or the script may hold the old ones."""
-    held = {name: vars(optimizer).get(name) for name in ("param_groups", "state")}
-    optimizer.load_state_dict(saved)
-    groups, state = held.values()
-    if groups is None or state is None or len(groups) != len(optimizer.param_groups):
-        return
-    for old, new in ((state, optimizer.state), *zip(groups, optimizer.param_groups)):
-        if old is not new:
-            old.clear()
-            old.update(new)
-    inner = [each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer)]
-    loaded = {name: getattr(optimizer, name) for name in held}
-    for each in (optimizer, *inner):
-        vars(each).update({name: held[name] for name in held if vars(each).get(name) is loaded[name]})
 
 
 def _undo_casts(optimizer: Any, saved: dict[Any, Any]) -> None:
@@ -165,4 +150,5 @@ def load_shards(path: Path, shards: list[torch.Tensor], optimizers: list[Any]) -
                     anatomy.local(state[name]).copy_(value)
                 elif torch.is_tensor(value):
                     state[name] = value.clone()
-        _load_in_place(optimizer, {"state": states["state"], "param_groups": states["param_groups"]})
+        with same_objects.kept([optimizer]):
+            optimizer.load_state_dict({"state": states["state"], "param_groups": states["param_groups"]})

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from safelaunch.agent.checkpoint import copies_of_ranks, tensors
+from safelaunch.agent.checkpoint import copies_of_ranks, same_objects, tensors
 from safelaunch.agent.checkpoint.past import Save
 from safelaunch.agent.runtime import anatomy, identity, measure, tier
 from safelaunch.agent.runtime.patching import nothing, replaced, wrapped
@@ -39,6 +39,10 @@ def described(worker: Worker, config: dict[str, Any], parameters: list[Any], opt
     width = max((parameter.element_size() for parameter in parameters), default=4)
     factor = measure.state_factor(optimizer) if hasattr(optimizer, "param_groups") else 2.0
     return zero.Job(config, *place, needs_gpu, count, width, factor, optimizer and type(optimizer).__name__)
+
+
+def objects_kept(engine: Any) -> contextlib.AbstractContextManager[None]:
+    return same_objects.kept([getattr(engine, "basic_optimizer", None)], [engine.lr_scheduler])
 
 
 class ZeroStrategy(Strategy):
@@ -149,7 +153,8 @@ class ZeroStrategy(Strategy):
     def load(self, path: Path) -> None:
         # State that is kept on disk because the host has no room for it cannot be read into memory either.
         on_disk = "offload_optimizer" in self.worker.in_force and self.memory.where.type == "cpu"
-        with tensors.trusted(), wrapped(torch, "load", _mapped) if on_disk else contextlib.nullcontext():
+        mapped = wrapped(torch, "load", _mapped) if on_disk else contextlib.nullcontext()
+        with tensors.trusted(), mapped, objects_kept(self.engine):
             found, _ = self.engine.load_checkpoint(str(path), load_module_strict=not hasattr(self.model, "peft_config"))
         if found is None:
             raise RuntimeError(f"DeepSpeed found no checkpoint in {path}")

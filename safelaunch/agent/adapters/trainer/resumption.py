@@ -12,11 +12,12 @@ import torch
 from safelaunch.agent.adapters.trainer import rollouts, standing
 from safelaunch.agent.adapters.trainer.position import Position
 from safelaunch.agent.adapters.trainer.trainer_loop import TrainerLoop
-from safelaunch.agent.checkpoint import copies_of_ranks, schedulers, store, tensors
+from safelaunch.agent.checkpoint import copies_of_ranks, same_objects, schedulers, store, tensors
 from safelaunch.agent.checkpoint.loop_state import own_or_any
 from safelaunch.agent.runtime import identity, rng
 from safelaunch.agent.runtime.patching import nothing, replaced, wrapped
 from safelaunch.agent.runtime.worker import Worker
+from safelaunch.agent.strategies.deepspeed import objects_kept
 from safelaunch.core import receipts, words
 from safelaunch.core.claims import Note
 
@@ -53,6 +54,7 @@ class Resumption:
             patches.enter_context(wrapped(trainer, "_load_optimizer_and_scheduler", self._load_state))
         if receipt:
             self._loading.enter_context(wrapped(module.TrainerState, "load_from_json", self._load_position))
+            self._loading.enter_context(wrapped(module, "deepspeed_load_checkpoint", _load_engine))
         if receipt and receipt.ours:
             self._loading.enter_context(replaced(trainer, "_load_from_checkpoint", nothing))
             patches.enter_context(wrapped(trainer, "_load_rng_state", self._load_random))
@@ -81,16 +83,23 @@ class Resumption:
             schedulers.load(trainer.lr_scheduler, torch.load(Path(path, "scheduler.pt"), weights_only=False))
             if scaler.exists():  # older releases do not read it
                 trainer.accelerator.scaler.load_state_dict(torch.load(scaler, weights_only=False))
-        elif "resume_via_host" in self.worker.settings:
-            with wrapped(torch, "load", lambda load, *a, **options: load(*a, **{**options, "map_location": "cpu"})):
-                original(path)
-            self.worker.in_force["resume_via_host"] = True
         else:
-            original(path)
+            is_again = bool(self.receipt)  # the first attempt resumes as it would have by itself
+            with same_objects.kept(loop.strategy.optimizers * is_again, loop.status.schedulers() * is_again):
+                self._load_as_trainer_does(original, path)
         if self.receipt and trainer.is_deepspeed_enabled:
             copies_of_ranks.load_note(Path(path), loop.strategy.model)
         if self.receipt:
             loop.continuity.note_loaded(self.receipt)
+
+    def _load_as_trainer_does(self, original: Callable[..., None], path: str) -> None:
+        is_via_host = "resume_via_host" in self.worker.settings
+        forced: dict[str, Any] = {"map_location": "cpu"} if is_via_host else {}
+        forced.update({"weights_only": False} if self.receipt and self.receipt.ours else {})
+        with wrapped(torch, "load", lambda load, *args, **options: load(*args, **{**options, **forced})):
+            original(path)
+        if is_via_host:
+            self.worker.in_force["resume_via_host"] = True
 
     def _load_random(self, original: Callable[..., None], path: str) -> None:
         state, _ = own_or_any(self._make_loop().random_file(Path(path)), "rng_state*.pth")
@@ -135,3 +144,8 @@ class Resumption:
 def _load_trusted(original: Callable[..., None], path: str) -> None:
     with tensors.trusted():
         original(path)
+
+
+def _load_engine(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
+    with objects_kept(engine):
+        original(engine, *args, **kwargs)
