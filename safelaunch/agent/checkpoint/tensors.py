@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -74,13 +75,14 @@ def save_whole(path: Path, buffers: dict[str, Any], named: dict[str, Any], optim
     kept = {name: parameter for name, parameter in named.items() if keeps_frozen or parameter in stepped}
     write({name: tensor.detach() for name, tensor in {**kept, **buffers}.items()}, path / WEIGHTS)
     for index, optimizer in enumerate(optimizers):
-        others = [parameter.detach() for parameter in _outside(optimizer, named)]
+        others = [parameter.detach() for parameter in outside([optimizer], named.values())]
         write({**optimizer.state_dict(), **({"parameters": others} if others else {})}, _optimizer_file(path, index))
 
 
-def _outside(optimizer: Any, named: dict[str, Any]) -> list[Any]:
-    owned = set(named.values())
-    return [parameter for parameter in anatomy.stepped([optimizer]) if parameter not in owned]
+def outside(optimizers: list[Any], parameters: Iterable[Any]) -> list[Any]:
+    """What the optimizers train beside these."""
+    owned = set(parameters)
+    return [parameter for parameter in anatomy.stepped(optimizers) if parameter not in owned]
 
 
 @torch.no_grad()
@@ -93,7 +95,7 @@ def load_whole(path: Path, model: nn.Module, named: dict[str, Any], optimizers: 
         places[name].copy_(tensor)
     for index, optimizer in enumerate(optimizers):
         saved = read(_optimizer_file(path, index))
-        for parameter, tensor in zip(_outside(optimizer, named), saved.pop("parameters", ())):
+        for parameter, tensor in zip(outside([optimizer], named.values()), saved.pop("parameters", ())):
             parameter.copy_(tensor)
         with same_objects.kept([optimizer]):
             optimizer.load_state_dict(saved)
@@ -118,7 +120,7 @@ def load_parameters(path: Path, named: dict[str, Any], optimizers: list[Any]) ->
         if name in named:
             named[name].copy_(tensor)
     for index, optimizer in enumerate(optimizers):
-        if others := _outside(optimizer, named):
+        if others := outside([optimizer], named.values()):
             for parameter, tensor in zip(others, read(_optimizer_file(path, index))["parameters"]):
                 parameter.copy_(tensor)
 

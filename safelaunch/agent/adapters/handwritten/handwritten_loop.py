@@ -14,6 +14,7 @@ from torch import nn
 
 from safelaunch import api
 from safelaunch.agent.adapters.handwritten import followers, model_numbers, obstacles, own_resume, readings, scalers
+from safelaunch.agent.adapters.handwritten.arrival import Arrival
 from safelaunch.agent.adapters.handwritten.made_up import AFTER_UPDATE, BEFORE_FORWARD, BORDER, IN_STEP
 from safelaunch.agent.adapters.handwritten.outlines import Outlines
 from safelaunch.agent.adapters.handwritten.readings import Readings
@@ -63,8 +64,8 @@ class HandwrittenLoop(Loop):
         self._spool: Spool | None = None
         self.outlines = Outlines([] if strategy.sharded else strategy.parameters, None)
         self.stretch, self._script = IN_STEP, ScriptState(self)
-        self._arrived: Replay | None = None  # until the next forward
-        self._watching: Replay | None = None  # until the next update
+        self._arrived: Arrival | None = None  # until the next forward
+        self._watching: Arrival | None = None  # until the next update
         self.place: Place | None = None  # the call in hand, or the one that failed
         self._inside = self._step_is_open = self._has_closure = self._is_stepping = self._has_ended = False
         self.thread = threading.get_ident()
@@ -211,8 +212,9 @@ class HandwrittenLoop(Loop):
             replay.made_up.step += 1
             self._enter(AFTER_UPDATE)
             if self.forwards >= replay.forwards:
-                self._after_replay = replay.arrive(self.stateful())
-                self.replay, self._arrived, self._watching, self.worker.before_success = None, replay, replay, None
+                arrival = Arrival(replay)
+                self._after_replay = arrival.load(self.stateful())
+                self.replay, self._arrived, self._watching, self.worker.before_success = None, arrival, arrival, None
             return
         if "resume" in self.can:
             self._note_step()

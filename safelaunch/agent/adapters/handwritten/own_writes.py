@@ -6,16 +6,16 @@ from typing import Any
 
 from torch import nn
 
+from safelaunch.agent.checkpoint import tensors
 from safelaunch.agent.runtime import operators, tier, traces
 
 
 class WeightWatch:
     """Writes through `.data` are not counted by torch, so the watch compares the weights themselves."""
 
-    def __init__(self, model: nn.Module, stepped: list[Any], frozen: list[Any], *, by_value: bool) -> None:
+    def __init__(self, model: nn.Module, optimizers: list[Any], frozen: list[Any], *, by_value: bool) -> None:
         self._model, self._by_value = model, by_value
-        also, owned = set(frozen), set(model.parameters())
-        self._outside = [each for each in stepped if each not in owned]
+        also, self._outside = set(frozen), tensors.outside(optimizers, model.parameters())
         self._names = {name for name, each in model.named_parameters() if each.requires_grad or each in also}
         self._then = self._now()
 

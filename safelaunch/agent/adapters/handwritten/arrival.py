@@ -1,0 +1,257 @@
+"""The end of a replay: it loads the checkpoint, and watches the script until that has passed the point of the save."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from safelaunch import api
+from safelaunch.agent.adapters.handwritten import followers, scalers
+from safelaunch.agent.adapters.handwritten.made_up import AFTER_UPDATE, BEFORE_FORWARD, BORDER, IN_STEP, Mark
+from safelaunch.agent.adapters.handwritten.own_writes import WeightWatch
+from safelaunch.agent.adapters.handwritten.replay import Replay
+from safelaunch.agent.adapters.handwritten.totals import Place, Totals
+from safelaunch.agent.checkpoint import loop_state, tensors
+from safelaunch.agent.runtime import anatomy, buffers, modes, operators, peers, rng, tier
+from safelaunch.agent.step import outputs
+from safelaunch.core.records import Lossy
+
+_OWN_WRITES = "the script changes the weights itself, and the checkpoint may be from the middle of that"
+
+
+class Arrival:
+    """An arrival sees to it that nothing made up stays behind, and that nothing in the checkpoint is done twice."""
+
+    def __init__(self, replay: Replay) -> None:
+        self._replay, self._lack, self._followers = replay, replay.lack, replay.followers
+        self.loop, self.worker, self.receipt, self.state = replay.loop, replay.worker, replay.receipt, replay.state
+        self.saved, self.made_up, self.readings = replay.saved, replay.made_up, replay.readings
+        self._weights, self._frozen, self.marking = replay.weights, replay.frozen, replay.marking
+        self._writes_weights = "stretch" not in self.saved  # the script does, outside the optimizer
+        self._found: dict[str, torch.Tensor] = {}  # the followers that are made up
+        self._loaded: dict[str, weakref.ref[torch.UntypedStorage]] = {}  # those of them that have got their values
+        self._uncleared: list[tuple[Any, weakref.ref[torch.Tensor], int]] = []  # weights with made-up gradients
+        self._kept_up: list[torch.Tensor] = []  # the followers that are saved as they were, like the weights
+        self._totals = Totals(self.saved, replay.followers)
+        self._watching: WeightWatch | None = None  # from the arrival to the point of the save, or to the next update
+        self._moments: str | None = None  # of the optimizers' state, for as long
+        is_late = self.receipt.notes.get("late")
+        self._saved_in = self.saved.get("stretch", BORDER if is_late else None)  # of the next step
+
+    def load(self, stateful: list[Any]) -> contextlib.ExitStack:
+        """Loads the checkpoint. What the script does with this step's loss is still part of the replay, so the rest is
+        done when the stack is closed."""
+        loop, later = self.loop, contextlib.ExitStack()
+        has_moved = any(map(self.made_up.mark_of, self._frozen))
+        if not (has_moved or loop.strategy.has_untrained(self.receipt.notes["untrained"])):
+            self._replay.abandon("the script has made other frozen weights than last time")
+        self._replay.patches.close()
+        modes.remove(self.made_up)
+        self._vouch()
+        loop.strategy.load(Path(self.receipt.path))
+        loop.continuity.take_notes(self.receipt)
+        loop.training.planner.traces.take_attributes(self.saved.get("attributes", {}))
+        loop.strategy.buffers.note_step()
+        if len(stateful) != len(self.saved["states"]):
+            self._lack("the script has other schedulers than it had")
+        for each, state in zip(reversed(stateful), reversed(self.saved["states"])):
+            scalers.load(each, state, loop.strategy.optimizers)
+        self.state.restore_groups(loop.strategy.scheduled())
+        self._check_killed_ranks()
+        rng.restore(self.state.random)
+        self._load_followers()
+        for each, state in zip(api.registered or (), self.saved["registered"]):
+            later.callback(each.load_state_dict, state)
+        later.callback(setattr, api, "passing_over", False)
+        if self._saved_in not in (None, BORDER) and not loop.strategy.sharded:
+            watched = filter(tier.is_plain, (*self._saved_as_they_were(), *self._kept_up))
+            self.made_up.watched = set(map(operators.storage_of, watched))
+            self.made_up.on_write = self._note_write
+            self._watching = None if self._saved_in == IN_STEP else self._watch(by_value=False)
+        self._moments = None if loop.strategy.sharded else tensors.state_digest(loop.strategy.optimizers)
+        modes.add(self.made_up)
+        self.worker.enter(None)
+        return later
+
+    def _watch(self, *, by_value: bool) -> WeightWatch:
+        return WeightWatch(self.loop.strategy.model, self.loop.strategy.optimizers, self._frozen, by_value=by_value)
+
+    def _vouch(self) -> None:
+        """Each made-up tensor that matters must be in the checkpoint, and not from the middle of a change to it."""
+        if name := self.saved.get("unsaved"):
+            self._lack(f"the forward changes `{name}`, which cannot be saved")
+        self._replay.note_use(())
+        if self.state.is_own and self._replay.draws.are_others(self.state.random):
+            self._lack("the script draws random numbers that depend on those of the model, or that have a new seed")
+        if self._saved_in in (None, AFTER_UPDATE):
+            self._release_files()
+        made_up, strategy, twins = self.made_up, self.loop.strategy, self.saved.get("followers", {})
+        marks = filter(None, map(made_up.mark_of, map(anatomy.local, self._saved_as_they_were())))
+        stretches = {stretch for mark in marks for stretch in mark.stretches}
+        self._writes_weights |= bool(stretches)
+        if self._saved_in in stretches or (stretches and strategy.sharded):
+            self._lack(_OWN_WRITES)
+        made_up.forget([*map(anatomy.local, self._weights), *self._frozen])
+        made_up.forget(each.grad for each in strategy.parameters)
+        if self.receipt.step == 1:  # no step has shown yet that they are cleared
+            self._uncleared = [
+                (each, weakref.ref(each.grad), each.grad._version)
+                for each in strategy.parameters
+                if each.grad is not None
+            ]
+        made_up.forget([*self._replay.first_buffers, *anatomy.lasting_buffers(strategy.model).values()])
+        made_up.forget(outputs.leaves([each.state_dict() for each in api.registered or ()]))
+        found = self._followers.find(followers.stack(threading.get_ident()))
+        self._found = {name: each for name, each in found.items() if made_up.mark_of(each)}
+        for name, tensor in found.items():
+            mark = made_up.mark_of(tensor)
+            matters = mark and tensor.numel() > 1 and (mark.follows_weights or mark.is_kept_up) and not tensor.grad_fn
+            is_saved = mark and name in twins and self._saved_in not in mark.stretches
+            is_a_tally = mark and not mark.follows_weights and name in twins and self._saved_in == IN_STEP
+            if mark and self._saved_in in mark.stretches and (is_a_tally or (mark.is_carried and not matters)):
+                if self._may_steer(name, tensor, mark):
+                    self._lack(f"the step that failed may have changed `{name.removeprefix('<module>.')}` already")
+                if self.state.is_own:  # another rank's would replace results of the step in hand, such as its targets
+                    self._totals.add(name, tensor, mark, script_sums=made_up.has_summed)
+            elif matters and not is_saved:
+                self._lack(f"`{name.removeprefix('<module>.')}` follows the training, and could not be saved with it")
+            elif matters:
+                self._kept_up.append(tensor)
+        self.readings.has_arrived = True
+
+    def _may_steer(self, name: str, tensor: torch.Tensor, mark: Mark) -> bool:
+        """It lasts from step to step. Only a second step would have shown whether it is a total or enters the loss."""
+        is_new = self._saved_in == IN_STEP and not (mark.is_carried or mark.is_a_buffer) and tensor.grad_fn is None
+        is_like_a_total = self.receipt.step > 2 and not (tensor.numel() > 1 and tensor.is_floating_point())
+        return is_new and not is_like_a_total and (mark.is_kept_up or name in self._followers.first_names)
+
+    def _saved_as_they_were(self) -> list[Any]:
+        """At the moment of the save, and so with what the script had done to them since the step."""
+        return [*self._weights, *self._frozen, *buffers.large(self.loop.strategy.model).values()]
+
+    def _note_write(self) -> None:
+        """To the weights, after the arrival. It may be the first of its kind, as before the first validation."""
+        self._writes_weights = True
+        if self.made_up.stretch == self._saved_in:
+            self._lack(_OWN_WRITES)
+
+    def look_at_weights(self) -> None:
+        if self._watching and self._watching.have_changed():
+            self._watching = None
+            self._lack(_OWN_WRITES)
+        if self._moments and self._moments != tensors.state_digest(self.loop.strategy.optimizers):
+            self._moments = None
+            self._lack("the script changes the optimizer's state itself, and the checkpoint may have that change")
+
+    def _release_files(self) -> None:
+        if path := self._replay.files.still_open():
+            self._lack(f"the script is in the middle of writing {path.name}")
+        if path := self._replay.files.clear_away(self.saved.get("kept", [])):
+            self._lack(f"the script's {path.name} is gone, and could only be saved again with untrained weights")
+
+    def _load_followers(self) -> None:
+        """A variable such as `loss` may still share its tensor with a list, though it had moved on at the save."""
+        for name, twin in sorted(self.saved.get("followers", {}).items(), key=lambda pair: pair[0].count(".")):
+            tensor = self._found.get(name)
+            if tensor is not None and tensor.shape == twin.shape and 0 not in tensor.stride():
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.data.copy_(twin)
+                self.made_up.forget([tensor])
+                self._loaded[name] = weakref.ref(tensor.untyped_storage())
+
+    def catch_up(self, stretch: int) -> None:
+        """After the arrival, a stretch begins. What the script has done to the tensors is in the checkpoint already."""
+        modes.remove(self.made_up)
+        self.look_at_weights()
+        self._moments = self._moments if stretch <= (self._saved_in or AFTER_UPDATE) else None
+        if self._saved_in == IN_STEP or (stretch != IN_STEP and self._saved_in not in (None, AFTER_UPDATE)):
+            if self._writes_weights or self._saved_in == BORDER:  # its first write may have come only now
+                self.loop.strategy.load_weights(Path(self.receipt.path))
+            now = self._followers.find(followers.stack(threading.get_ident()))
+            # They may have gone into a list since. One that could not be loaded is guarded, and must not be touched.
+            loaded = set(map(operators.storage_of, filter(tier.is_plain, self._found.values())))
+            self._found = {
+                name: each
+                for name, each in now.items()
+                if name in self._found or self.made_up.mark_of(each) or operators.storage_of(each) in loaded
+            }
+            self._load_followers()
+            if self._saved_in != IN_STEP or stretch == IN_STEP:
+                self._at_the_point_of_the_save(now)
+        if stretch == BEFORE_FORWARD and self.saved["registered"]:  # the step ended only here
+            self.loop.strategy.buffers.back_to_step()
+        self._replay.pretence.forget()
+        if stretch == IN_STEP:
+            is_watched = self._saved_in == IN_STEP and not self.loop.strategy.sharded
+            self._watching = self._watch(by_value=True) if is_watched else None
+        self.made_up.forget(map(anatomy.local, self._saved_as_they_were()))
+        if self.made_up.marks:
+            self.made_up.guard_the_rest(lambda: self._lack("the script uses a result of a step that was skipped"))
+        if self.readings.has_borrowed:
+            self.worker.doubt("resume", "a rank was killed, and got another rank's numbers for some that it had read")
+        self.made_up.stretch, self.made_up.is_paused = stretch, True
+        if stretch != IN_STEP and self.made_up.watched:
+            modes.add(self.made_up)
+        else:
+            self.marking.close()
+
+    def loop_ends(self) -> None:
+        """With no step since the arrival. A final checkpoint was made only here, of what had these names by then."""
+        self.look_at_weights()
+        now = self._followers.find(followers.stack(threading.get_ident()))
+        for name in self._loaded.keys() & now.keys() if self.receipt.notes.get("has_ended") else ():
+            if now[name].untyped_storage() is not self._loaded[name]():
+                self._lack(f"`{name.removeprefix('<module>.')}` was saved when it belonged to the next training")
+
+    def reach(self, place: Place) -> None:
+        """A call of the first step after the arrival."""
+        self.load_totals(place, is_last=place[1] == "update")
+        if place[1] == "backward":
+            uncleared, self._uncleared = self._uncleared, []
+            if any(
+                each.grad is not None and each.grad is then() and _version_of(each.grad) == at
+                for each, then, at in uncleared
+            ):
+                self._lack("gradients that the script does not clear would count in the next step")
+
+    def load_totals(self, place: Place | None, *, is_last: bool) -> None:
+        self._totals.load(place)
+        if is_last and (name := self._totals.first_lost()):
+            self._lack(f"the step that failed may have added to `{name}` already")
+
+    def _at_the_point_of_the_save(self, found: dict[str, torch.Tensor]) -> None:
+        self._release_files()
+        if self._saved_in != IN_STEP:
+            self.load_totals(None, is_last=True)
+        for name, version in self.saved.get("versions", {}).items():
+            tensor, twin = found.get(name), self.saved["followers"][name]
+            is_behind = tensor is not None and name not in self._found and 0 <= _version_of(tensor) < version
+            is_behind &= not name.endswith(".num_batches_tracked")  # the step that failed may have counted already
+            if is_behind and tensor is not None and tensor.shape == twin.shape and not tensor.cpu().equal(twin):
+                self._lack(f"the training has written to `{name.removeprefix('<module>.')}`, which cannot be restored")
+        copied = (name for name in self.saved.get("followers", {}) if ".state." in name and name not in found)
+        if next(copied, None):
+            self._lack("the script keeps a copy of the optimizer's state")
+        now = followers.outline(self.loop.site)
+        for name, value in self.saved.get("outline", {}).items():
+            if name not in self.saved["attributes"] and now.get(name) != value:
+                self._lack(f"the training has changed the model's `{name}`")
+
+    def _check_killed_ranks(self) -> None:
+        """One with a seed of its own is where the replay has brought it. The others can tell whether that is right."""
+        if loop_state.are_all_there(Path(self.receipt.path)):
+            return
+        elsewhere, lost = peers.largest(rng.doubts(self.state.random), self.loop.strategy.memory.where)
+        if elsewhere and lost:
+            detail = "the random state of a rank that was killed is lost, so it may draw other samples"
+            self.worker.write(Lossy("resume", detail, self.receipt.step))
+
+
+def _version_of(tensor: torch.Tensor) -> int:
+    """Nothing is known of one with a graph, which belongs to a step."""
+    return -1 if tensor.is_inference() or tensor.requires_grad else int(tensor._version)
