@@ -172,6 +172,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names((), "torch", "_foreach_zero_"),
         Names(ON_CHECKPOINTS, "torch.jit", "RecursiveScriptModule.save ScriptModule.save"),
         Names(ON_CHECKPOINTS, "queue:Queue", "put"),
+        Names(ON_CHECKPOINTS, "multiprocessing.pool:Pool", "apply_async _map_async imap imap_unordered"),
         Names(ON_CHECKPOINTS, "concurrent.futures", "ThreadPoolExecutor.submit ProcessPoolExecutor.submit"),
         Names(ON_CHECKPOINTS, "os", "replace rename link fsync"),
         Names(ON_CHECKPOINTS, "safetensors.torch", "serialize_file", if_imported=True),
@@ -200,6 +201,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names(
             ON_CHECKPOINTS, "torch.distributed.fsdp._flat_param:FlatParamHandle", "._local_shard ._full_param_padded"
         ),
+        Names(ON_CHECKPOINTS, "torch.distributed.fsdp._common_utils", "_is_fsdp_flattened"),
     ),
     "dtensor": (Names(ALL, "torch.distributed.tensor:DTensor", "_local_tensor"),),
     "deepspeed": (
@@ -208,6 +210,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names(("chunked_loss",), "deepspeed.runtime.zero.partition_parameters:Init", ".ds_persist"),
         Names(ON_BATCHES, _ENGINE, "step set_gradient_accumulation_boundary ._is_gradient_accumulation_boundary"),
         Names(ON_BATCHES, f"{_ZERO}:DeepSpeedZeroOptimizer", ".gradient_accumulation_steps"),
+        Names(ALL, _ENGINE, "load_checkpoint"),
         Names(ON_CHECKPOINTS, _ENGINE, "clip_fp32_gradients"),
         Names(("rescue", "timed"), _ENGINE, "module_state_dict _checkpoint_tag_validation"),
         Names(("rescue", "timed"), _ENGINE, "_optimizer_has_ckpt_event_prologue _optimizer_has_ckpt_event_epilogue"),

@@ -93,7 +93,7 @@ class SavedLoop:
 
     def frozen_for_now(self) -> Collection[Any]:
         """The parameters that will be trained again before the step has ended."""
-        return self.status.masked
+        return ()
 
     def has_other_optimizers(self) -> bool:
         """Or other schedulers, than the loop began with."""

@@ -45,7 +45,7 @@ def test_every_patched_name_is_listed():
     calls = [node for node in NODES if isinstance(node, ast.Call) and len(node.args) > 2]
     patching = ("wrap", "wrapped", "wrap_marked", "replaced", "_hook")
     targets = [call.args[1] for call in calls if ast.unparse(call.func).rpartition(".")[2] in patching]
-    not_foreign = {"before", "weight", "masked", "now", "_inside", "len", "range", "running", "sketch", "fetch"}
+    not_foreign = {"before", "weight", "done", "now", "_inside", "len", "range", "running", "sketch", "fetch"}
     not_foreign |= {
         "_is_saving",
         "in_charge",

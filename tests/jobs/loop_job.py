@@ -17,7 +17,7 @@ chosen = common.options(
     on="plain", model="tiny", own_loss=False, scaler=False, shuffle=False, epochs=1, zero=None, api=False, dropout=0.0,
     evaluate=None, seeded=True, workers=0, frozen=False, lora=False, sigchld=True, waits=True, fsdp=None,
     loss="torch", autocast=None, timeout=600, own_seed=False, steps_scheduler=False, second=False, inference=False,
-    precision=None,
+    precision=None, ignores=False, habit=None,
 )  # fmt: skip
 
 
@@ -145,7 +145,11 @@ if chosen.on == "fsdp1":
     from torch.distributed.fsdp import FullyShardedDataParallel, wrap
 
     policy = wrap.ModuleWrapPolicy([type(layers[0])])
-    model = FullyShardedDataParallel(plain, auto_wrap_policy=policy, device_id=common.DEVICE)
+    ignored = [plain.head] if chosen.ignores else None
+    model = FullyShardedDataParallel(plain, auto_wrap_policy=policy, device_id=common.DEVICE, ignored_modules=ignored)
+    twin = chosen.ignores and FullyShardedDataParallel(nn.Linear(8, 8), device_id=common.DEVICE)
+    if twin:  # which has freed what it gathered
+        twin.requires_grad_(False)(torch.ones(8, device=common.DEVICE))
 
 trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 optimizer = torch.optim.SGD(trained, 0.02) if chosen.optimizer == "sgd" else torch.optim.AdamW(trained, 1e-3, eps=1e-6)
@@ -186,6 +190,8 @@ if chosen.on == "deepspeed":
         "zero_allow_untested_optimizer": True,
         "zero_optimization": {"reduce_bucket_size": 100_000, **chosen.zero},
     }
+    if chosen.habit == "thaws":
+        plain.head.requires_grad_(False)
     given = None if chosen.steps_scheduler else scheduler
     model, *_ = deepspeed.initialize(model=plain, optimizer=optimizer, lr_scheduler=given, config=config)
 history = History()
@@ -228,7 +234,15 @@ for epoch in range(chosen.epochs):
                     loss = loss + loss_of(common.collate(long_ones if step == 2 and common.RANK else data[:4]))
             if chosen.on == "deepspeed":
                 model.backward(loss)
+                if chosen.habit == "clips":
+                    nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
                 model.step()
+                if chosen.habit == "clamps":
+                    plain.head.weight.data.clamp_(-0.01, 0.01)
+                if chosen.habit in ("freezes", "thaws"):
+                    plain.head.requires_grad_(chosen.habit == "thaws")
+                if chosen.habit == "clears":
+                    plain.zero_grad()
             elif chosen.on == "fabric":
                 fabric.backward(loss / chosen.accumulation)
             else:

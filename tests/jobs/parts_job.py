@@ -3,6 +3,7 @@
 import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 import common
@@ -13,6 +14,7 @@ chosen = common.options(habits=[])
 torch.manual_seed(0)
 data = torch.utils.data.TensorDataset(torch.randn(24, 8), torch.randint(4, (24,)))
 steps, results = itertools.count(), {}
+threads = "pool" in chosen.habits and ThreadPool(1)
 
 
 def has(habit):
@@ -86,6 +88,8 @@ def train(fold):
                     common.note(
                         chosen, "score", step=step, value=pool.submit(lambda x: x.sum().item(), hidden).result()
                     )
+            if has("pool"):
+                common.note(chosen, "score", step=step, value=threads.map(lambda x: x.sum().item(), [hidden])[0])
             if log:
                 log.write(bytes([step]))
         with torch.no_grad():

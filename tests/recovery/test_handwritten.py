@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from safelaunch.core.records import Failure, Lossy, Saved, Training
+from safelaunch.core.records import Failure, Lossy, Remedies, Saved, Training, Unverified
 from tests.harness import guarded_words, job_words, on_a_small_disk, run_command
 from tests.supervise.harness import may_unshare
 
@@ -63,6 +63,29 @@ def test_fsdp_is_rescued_and_resumed(jobs, on, rung):
     run, roomy = jobs.pair("loop_job", f"ladder=[allocator,{rung}]", api=True, **options)
     run.assert_same_as(roomy, starts=2)
     assert rung in run.rungs
+
+
+@pytest.mark.two_ranks
+@pytest.mark.variation
+def test_weights_that_fsdp1_ignores_are_resumed_too(jobs):
+    options = {"on": "fsdp1", "ignores": True, "layers": 2, "steps": 5, "ranks": 2, "launcher": "torchrun", "room": 150}
+    run, roomy = jobs.pair("loop_job", faults=[{"at": "forward", "step": 3, "do": "hog"}], **options)
+    run.assert_same_as(roomy, starts=2, no_step_twice=False)
+    assert run.records(Training)[-1].step == 3
+
+
+@pytest.mark.variation
+@pytest.mark.parametrize(
+    ("habit", "said"),
+    [("clears", []), ("thaws", [Lossy]), ("clips", [Unverified]), ("clamps", [Lossy]), ("freezes", [Unverified])],
+)
+def test_a_job_that_was_given_zero_says_so_if_that_ignores_what_the_script_does(jobs, habit, said):
+    options = {"on": "deepspeed", "zero": {"stage": 0}, "habit": habit, "layers": 2, "steps": 3, "launcher": "torchrun"}
+    options["optimizer"] = "adam"
+    run = jobs.planned("loop_job", Remedies({"offload_optimizer": True}), **options)
+    assert (run.status, run.records(Training)[0].parallelism) == (0, "zero1"), run.output[-4000:]
+    assert [kind for kind in (Unverified, Lossy) for _ in run.records(kind)] == said
+    assert (run.drift(jobs.roomy("loop_job", **options)) > 1e-3) == bool(said)
 
 
 @pytest.mark.two_ranks

@@ -30,6 +30,7 @@ CASES = [
     ("momentum", "start", 4, 4),
     ("endless", "start", 4, 0),
     ("thread", "start", 4, 0),
+    ("pool", "start", 4, 0),
     ("open_file", "start", 4, 0),
     ("late_import", "start", 7, 7),
     ("link", "start", 7, 7),

@@ -13,10 +13,11 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from safelaunch.agent.remedies import Site, second_runs
 from safelaunch.agent.remedies.surroundings import Surroundings
-from safelaunch.agent.runtime import buffers
+from safelaunch.agent.runtime import buffers, places
 from safelaunch.agent.runtime.patching import wrapped
 from safelaunch.agent.runtime.traces import Variables
 
+_ARGUMENTS = "a block's arguments"
 _treated: set[int] = set()  # the ids of the blocks that are wrapped now
 
 
@@ -39,9 +40,9 @@ def applied(site: Site) -> Iterator[None]:
 def recomputed(
     function: Callable[..., Any], *args: Any, within: nn.Module | None = None, site: Site | None = None
 ) -> Any:
-    """The second run finds `within` as the first did, draws the same masks, and changes nothing."""
+    """The second run finds `within` and the arguments as the first did, draws the same masks, and changes nothing."""
     runs, count = 0, len(args)
-    first = surroundings(within, site) if within is not None and site else None
+    first = surroundings(within, site, *_places_of(function, args)) if within is not None and site else None
 
     def run(*inputs: Any) -> Any:
         nonlocal runs
@@ -63,8 +64,15 @@ def recomputed(
         return checkpoint(run, *args, use_reentrant=False, determinism_check="none")
 
 
-def surroundings(within: nn.Module, site: Site) -> Surroundings:
-    variables = Variables(within, is_sharded=site.strategy.sharded)
+def _places_of(function: Callable[..., Any], args: tuple[Any, ...]) -> list[places.Place]:
+    """torch sees to the tensors that are given by position, and they must stay free to spill."""
+    given = {index: each for index, each in enumerate(args) if not torch.is_tensor(each)}
+    given.update(getattr(function, "keywords", {}))
+    return [places.Place(_ARGUMENTS, given), *places.of_batch(given, _ARGUMENTS)]
+
+
+def surroundings(within: nn.Module, site: Site, *others: places.Place) -> Surroundings:
+    variables = Variables(within, *others, is_sharded=site.strategy.sharded)
     return Surroundings(variables, functools.partial(_note_loss, site))
 
 

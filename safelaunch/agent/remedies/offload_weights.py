@@ -47,7 +47,7 @@ def _fetching(original: Callable[..., Any], module: nn.Module, /, *args: Any, **
     if below.requires_grad or not (tier.holds(below) if where.type == "cpu" else below.is_cpu and is_wanted_on_a_card):
         return original(module, *args, **kwargs)
     fetched = tier.fetch(below, where)
-    address = fetched.untyped_storage().data_ptr()
+    address, checksum = fetched.untyped_storage().data_ptr(), tier.checksum(fetched)
 
     def pack(tensor: torch.Tensor) -> Any:
         is_weight = tier.is_plain(tensor) and tensor.untyped_storage().data_ptr() == address
@@ -58,7 +58,16 @@ def _fetching(original: Callable[..., Any], module: nn.Module, /, *args: Any, **
         with torch.autograd.graph.saved_tensors_hooks(pack, tier.unpack):
             return original(module, *args, **kwargs)
     finally:
-        module._parameters["weight"] = below
+        left, module._parameters["weight"] = module._parameters["weight"], below
+        if tier.checksum(left) != checksum:  # nothing else would show a write through `.data`
+            _write_back(left, below)
+
+
+def _write_back(left: torch.Tensor, below: torch.Tensor) -> None:
+    if (left.shape, left.dtype) == (below.shape, below.dtype):
+        below.data.copy_(left.detach())
+    else:
+        below.data = left.detach().to(below.device)
 
 
 def from_the_start(worker: Worker) -> None:

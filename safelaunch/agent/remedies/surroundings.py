@@ -40,7 +40,7 @@ class Surroundings:
         """`on_loss` is told of a tensor that has changed, and was too large to copy."""
         self._variables, self._on_loss = variables, on_loss
         self._kernels = _kernels()
-        named = ((name, each) for name, each in variables.tensors() if not (each.requires_grad or each.is_inference()))
+        named = ((name, each) for name, each in variables.tensors() if _is_followed(each))
         self._tensors = [_Noted(name, each, each._version, each.data_ptr(), _copy(each)) for name, each in named]
 
     def first_run_ended(self) -> None:
@@ -64,6 +64,11 @@ class Surroundings:
             yield
 
 
+def _is_followed(tensor: torch.Tensor) -> bool:
+    """A trained weight changes only between the steps."""
+    return not ((tensor.requires_grad and tensor.is_leaf) or tensor.is_inference())
+
+
 def _kernels() -> list[bool]:
     """Those that torch may pick. Each saves other tensors for backward."""
     return [*(is_allowed() for is_allowed, _ in _ATTENTIONS), torch.backends.cudnn.enabled]
@@ -76,4 +81,5 @@ def _allow(kernels: list[bool]) -> None:
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor.clone() if tensor.numel() <= buffers.MOST_VALUES and type(tensor) is torch.Tensor else None
+    is_plain = type(tensor) is torch.Tensor and not tensor.requires_grad
+    return tensor.clone() if is_plain and tensor.numel() <= buffers.MOST_VALUES else None

@@ -62,6 +62,9 @@ class BufferCopies:
         if self._live:
             torch._foreach_copy_(self._at_batch, self._live)
 
+    def have_changed_before_batch(self) -> bool:
+        return not all(map(torch.equal, self._at_step, self._at_batch))
+
     def can_put_back(self, tensor: torch.Tensor) -> bool:
         return _is_small(tensor) and tensor.data_ptr() in self._addresses
 

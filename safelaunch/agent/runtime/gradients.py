@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from safelaunch.agent.runtime import graph, tier, traces
 from safelaunch.agent.runtime.patching import replaced
 
 _SPREADING = ("deepspeed.", "torch.distributed.", "torch.nn.parallel.")  # they know of the parts of a batch
@@ -30,14 +31,16 @@ def are_consumed_in_backward(parameters: Sequence[Any]) -> bool:
 
 
 @contextlib.contextmanager
-def left_out(parameters: Collection[Any]) -> Iterator[None]:
-    for parameter in parameters:
-        parameter.requires_grad_(False)
-    try:
+def left_out(parameters: Collection[Any], roots: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Around one backward. They, or their stand-ins, get none of its gradients, and their hooks hear of none."""
+    addresses = {parameter.data_ptr() for parameter in parameters if tier.is_plain(parameter)}
+    leaves = (node for node in graph.behind([root.grad_fn for root in roots]) if hasattr(node, "variable"))
+    with traces.unheard(parameters), contextlib.ExitStack() as stack:
+        for node in leaves:
+            leaf = node.variable
+            if leaf in parameters or (type(leaf) is nn.Parameter and leaf.data_ptr() in addresses):
+                stack.enter_context(node.register_prehook(lambda _: (None,)))
         yield
-    finally:
-        for parameter in parameters:
-            parameter.requires_grad_(True)
 
 
 @contextlib.contextmanager

@@ -53,7 +53,6 @@ class Status:
     is_updating: bool = False  # the host is between two steps; it stays so if the optimizer fails
     is_in_own_step: bool = False  # of the job's own code, until the update has ended
     parked: bool = False  # it has answered an order to save, with or without a checkpoint
-    masked: frozenset[Any] = frozenset()  # parameters that are frozen only while a redo leaves them out
     swing: float = 0.0  # the bytes that the largest pass so far is predicted to take
     to_read: Sequence[Host] = ()  # the memories, if the next backward is to begin with a reading of them
     is_unsure: bool = True  # of the room that the optimizer will find

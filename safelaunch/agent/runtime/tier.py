@@ -42,6 +42,12 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
+def checksum(tensor: torch.Tensor) -> int:
+    """Of its whole storage. It takes no memory, and nothing is lost to rounding."""
+    values = _bytes(tensor)
+    return int(values[: len(values) // 8 * 8].view(torch.int64).sum())
+
+
 def view(storage: Any, like: torch.Tensor) -> torch.Tensor:
     """`like`, on a copy of its storage."""
     empty = torch.empty(0, dtype=like.dtype, device=storage.device)

@@ -50,8 +50,13 @@ def tensors_in(
             many = (value.items or ()) if type(value) is Items else value if type(value) is tuple else None
             for index, held in [("", value)] if many is None else enumerate(many):
                 each = anatomy.shard(held) if with_shards else held
-                if tier.is_plain(each) and not (each.is_nested or each.is_quantized):
+                if tier.is_plain(each) and not (each.is_nested or each.is_quantized or _is_freed(each)):
                     yield f"{place.path(key)}.{index}".strip("."), each
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    """A sharding library keeps the tensor that it gathers into, and takes only its memory away."""
+    return bool(tensor.numel()) and not tensor.untyped_storage().nbytes()
 
 
 def sample(tensor: torch.Tensor) -> torch.Tensor:

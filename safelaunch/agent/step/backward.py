@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from safelaunch.agent.runtime import gradients
 from safelaunch.agent.runtime.patching import nothing, replaced, wrap
 from safelaunch.agent.runtime.sketch import Sketch
 from safelaunch.agent.runtime.status import Status
@@ -21,6 +23,7 @@ class _State:
     before: Callable[[Any], None] = nothing
     show: Callable[[Any], None] | None = None  # gets the roots of every backward, also of a reentrant one
     sketch: Sketch | None = None  # takes the gradients in the parameters' place
+    done: frozenset[Any] = frozenset()  # the parameters that have their gradients from a backward that failed
     running: bool = False
     calls: int = 0  # of those that were weighted
     reentered: bool = False  # reentrant checkpointing, under which a weight may accumulate twice in one pass
@@ -36,6 +39,8 @@ def install(worker: Worker) -> None:
         if state.sketch:
             with state.sketch.diverting(_listed(tensors)) as scaled, replaced(state, "running", True):
                 return original(scaled, *args, **kwargs)
+        if state.done:
+            original = functools.partial(_without_the_done, original)
         if state.running:
             state.reentered = True
             return original(tensors, *args, **kwargs)
@@ -43,8 +48,8 @@ def install(worker: Worker) -> None:
             state.calls += 1
             roots = _listed(tensors)
             # Any other pass without a graph would add nothing to the step, and gets torch's own error.
-            if not any(root.requires_grad for root in roots) and (not state.weight or _is_masked(worker)):
-                return None  # a probe, or a redo in which every parameter that it reaches is done
+            if not any(root.requires_grad for root in roots) and not state.weight:
+                return None
             state.before(roots)
             tensors = [root * state.weight for root in roots] if state.weight != 1 else roots
 
@@ -84,8 +89,14 @@ def _read_memory(worker: Worker, status: Status) -> None:
             memory.read()
 
 
-def _is_masked(worker: Worker) -> bool:
-    return bool(worker.loop and worker.loop.status.masked)
+def _without_the_done(original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+    with gradients.left_out(state.done, _listed(tensors)):
+        original(tensors, *args, **kwargs)
+
+
+def leaving_out(done: frozenset[Any]) -> contextlib.AbstractContextManager[None]:
+    """They stay trainable, so the job's code finds them as it did the first time."""
+    return replaced(state, "done", done)
 
 
 @contextlib.contextmanager

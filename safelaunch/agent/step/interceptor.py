@@ -256,9 +256,9 @@ class _Backward(Pass):
     def treated(self, treatment: Treatment) -> None:
         last, strategy, done = self._last, self.strategy, self._done
         self._before = gradients.versions(strategy.parameters)
-        batch, status = self.executor.truncation.cut(self.batch, treatment.max_length), self.executor.status
+        batch = self.executor.truncation.cut(self.batch, treatment.max_length)
         batch = batch if treatment.max_length else batch.kept()  # a forward may write to it
-        with replaced(status, "masked", done), gradients.left_out(done), strategy.apart():
+        with backward.leaving_out(done), strategy.apart():
             with torch.enable_grad(), torch.autocast(*last.autocast):
                 found = outputs.leaves(last.interceptor.treated(batch, treatment))
             last.note_peak()

@@ -44,6 +44,10 @@ class TraceWatch:
         self._sums: list[tuple[str, torch.Tensor, int, torch.Tensor]] = []  # as the forward left them
         self._unseen_write: str | None = None  # a tensor that is written to through `.data` between the two
 
+    @property
+    def are_lasting(self) -> bool:
+        return bool(self.changed or self._writes or self.iterator)
+
     def begin(self, inputs: Any, *, is_large: bool) -> None:
         self._passes, self.before, self._around = self._passes + 1, None, None
         if is_large or self._passes <= _FIRST_PASSES or self.recur or self._writes or self._is_meddled_with:

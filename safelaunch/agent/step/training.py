@@ -10,7 +10,6 @@ from typing import Any
 from safelaunch.agent.remedies.micro_batch import Part
 from safelaunch.agent.runtime import failures, gradients
 from safelaunch.agent.runtime.batch import Batch
-from safelaunch.agent.runtime.patching import replaced
 from safelaunch.agent.step import backward, form
 from safelaunch.agent.step.executor import Executor, Pass
 from safelaunch.agent.step.planner import LossOf
@@ -85,8 +84,7 @@ class TrainingPass(Pass):
             owed, self._before = self._queue[0], self._versions()
             self.worker.enter("forward")
             with (
-                replaced(self.executor.status, "masked", owed.done),
-                gradients.left_out(owed.done),
+                backward.leaving_out(owed.done),
                 self.strategy.apart(),
                 self.executor.applied(treatment),
                 self.strategy.part(last=len(self._queue) == 1),
@@ -117,7 +115,7 @@ class TrainingPass(Pass):
     def _before_backward(self, roots: Any) -> None:
         self._has_graph = True
         self.planner.note_peak()
-        if not self.executor.status.masked:  # it would lack nodes, and the pass that failed has shown it whole
+        if not backward.state.done:  # the pass that failed has shown them already
             self._note_results(roots)
 
     def _note_results(self, roots: Any) -> None:
@@ -158,7 +156,11 @@ class TrainingPass(Pass):
             for parameter in strategy.parameters:
                 parameter.grad = None
             queue[:], self._losses = [*(replace(owed, counts=False) for owed in self._earlier.batches), self._whole], []
-            return not self._earlier.is_synced
+            return not (self._earlier.is_synced or (self._earlier.batches and self._passes_leave_traces()))
         if queue:
             queue[0] = replace(queue[0], done=queue[0].done | finished)
         return bool(queue)
+
+    def _passes_leave_traces(self) -> bool:
+        """Only those of the batch in hand can be taken back."""
+        return self.planner.traces.are_lasting or self.strategy.buffers.have_changed_before_batch()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -46,9 +47,11 @@ class FsdpStrategy(Strategy):
             owner.reshard()
 
     def weights(self) -> list[torch.Tensor]:
-        flat = (module._handle.flat_param for module in self._outer.modules() if vars(module).get("_handle"))
+        """With those that FSDP 1 was told to ignore, or that lie outside its wrappers."""
+        flat = [module._handle.flat_param for module in self._outer.modules() if vars(module).get("_handle")]
+        others = (anatomy.local(each) for each in self.parameters if not (flat and _is_in_a_flat_one(each)))
         # FSDP 1 names its shard only at the first forward, which is also the first time that it holds anything else.
-        return [getattr(each, "_local_shard", each.data) for each in flat] or list(map(anatomy.local, self.parameters))
+        return [*(getattr(each, "_local_shard", each.data) for each in flat), *others]
 
     def _write(self, path: Path, optimizers: list[Any], buffer: Buffer, *, shared: bool) -> None:
         tensors.save_shards(_file(path), [*self.weights(), *map(buffer, self.model.buffers())], optimizers)
@@ -68,6 +71,10 @@ class FsdpStrategy(Strategy):
 
 def _is_sharded(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "_local_tensor")
+
+
+def _is_in_a_flat_one(parameter: torch.Tensor) -> bool:
+    return bool(sys.modules["torch.distributed.fsdp._common_utils"]._is_fsdp_flattened(parameter))
 
 
 def _file(path: Path) -> Path:

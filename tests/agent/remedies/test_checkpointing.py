@@ -57,3 +57,28 @@ def test_a_block_is_recomputed_with_the_attention_that_the_script_chose_for_its_
         loss = block(x).square().sum() + roomy(x).square().sum()
     loss.backward()
     assert torch.equal(block.weight.grad, roomy.weight.grad) and torch.backends.cuda.flash_sdp_enabled()
+
+
+class Conditioned(nn.Linear):
+    def forward(self, x, conditions, *, mask):
+        return (super().forward(x) + conditions["shift"] + mask).tanh()
+
+
+@pytest.mark.parametrize("change", ["item", "tensor_in_it", "keyword", "large_keyword"])
+def test_a_block_is_recomputed_with_the_arguments_that_it_had_or_is_in_doubt(change):
+    def loss(net):
+        conditions, mask = {"shift": torch.ones(8)}, torch.zeros(2**14 if change == "large_keyword" else 1, 8)
+        result = net(x, conditions, mask=mask).square().sum()
+        if change == "item":
+            conditions["shift"] = 2
+        else:
+            (conditions["shift"] if change == "tensor_in_it" else mask).add_(1)
+        return result
+
+    block, x, doubts = Conditioned(8, 8), torch.randn(1, 8), []
+    true = torch.autograd.grad(block(x, {"shift": 1}, mask=0).square().sum(), block.weight)[0]
+    worker = SimpleNamespace(doubt=lambda *why: doubts.append(why))
+    with checkpointing.applied(SimpleNamespace(blocks=[block], strategy=SimpleNamespace(sharded=False), worker=worker)):
+        loss(block).backward()
+    assert bool(doubts) == (change == "large_keyword")
+    assert doubts or block.weight.grad.equal(true)

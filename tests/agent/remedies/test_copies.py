@@ -39,3 +39,19 @@ def test_taking_back_a_failed_pass_leaves_an_offload_in_force(worker_with):
     offload_weights.take(site)
     before.restore()
     assert "safelaunch_home" in vars(model[0])
+
+
+class Codebook(nn.Linear):
+    def forward(self, x):
+        if self.training:
+            self.weight.data[3].lerp_(x.mean(0), 1e-3)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("layer", [Codebook(64, 64), nn.Embedding(64, 64, max_norm=1.0)], ids=["ema", "max_norm"])
+def test_what_a_layer_writes_to_its_offloaded_weight_stays(worker_with, layer):
+    model = nn.Sequential(layer).requires_grad_(False)
+    roomy, inputs = copy.deepcopy(model), torch.ones(2, 64) if isinstance(layer, Codebook) else torch.arange(4)
+    offload_weights.take(Loop(worker_with(), model, []).site)
+    assert all(model(inputs).equal(roomy(inputs)) for _ in range(3))
+    assert tier.holds(layer.weight) and layer.weight.equal(roomy[0].weight)

@@ -1,14 +1,20 @@
 """Batches that a framework hands over whole, for training or for an evaluation."""
 
+import contextlib
+import copy
+import queue
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from safelaunch.agent.loop import Loop
 from safelaunch.agent.runtime.batch import Batch
 from safelaunch.agent.runtime.rng import Draws
 from safelaunch.agent.step.evaluation import EvaluationPass
 from safelaunch.agent.step.training import Accumulation, TrainingPass
-from safelaunch.core.records import Notice
+from safelaunch.core.memory import Footprint
+from safelaunch.core.records import Notice, Remedies
 from tests.agent.step.bench import SPLIT, Model, batch, counted, mean
 
 
@@ -60,3 +66,69 @@ def test_the_counts_and_constants_of_an_evaluation_are_those_of_the_whole_batch(
     with torch.no_grad():
         torch.testing.assert_close(work.again(), run(given.inputs))
     assert work.parts == [2, 2, 1]
+
+
+def failing_once(model):
+    """In the next backward, when the head has its gradient."""
+
+    def raise_the_next(_):
+        if not errors.empty():
+            raise errors.get()
+
+    errors = queue.SimpleQueue()  # a redo would fill a list again
+    errors.put(torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1.00 MiB"))
+    model.embed.register_forward_hook(lambda _, args, y: y.requires_grad and y.register_hook(raise_the_next) and None)
+    return errors
+
+
+def train(bench, loss, earlier):
+    def run(inputs):
+        (value := loss(bench.model, inputs)).backward()
+        return value.detach()
+
+    bench.planner.control.footprint = lambda card=None: Footprint(
+        "cuda", 2**18, appetite=bench.planner.site.meter.appetite
+    )
+    bench.worker.remedies = Remedies()
+    return TrainingPass(bench.executor, given := batch(), given.inputs, run, None).train(earlier)
+
+
+def toggled(model, inputs):
+    model.head.requires_grad_(False)
+    frozen = mean(model, inputs)
+    model.head.requires_grad_(True)
+    return frozen + mean(model, inputs)
+
+
+def decayed(model, inputs):
+    return mean(model, inputs) + sum(each.square().sum() for each in model.parameters() if each.requires_grad)
+
+
+def balanced(model, inputs):
+    loss = mean(model, inputs)
+    return loss * torch.autograd.grad(loss, model.head.weight, retain_graph=True)[0].norm()
+
+
+@pytest.mark.parametrize("loss", [toggled, decayed, balanced])
+def test_a_redo_finds_the_finished_weights_trainable_and_adds_nothing_to_them(bench_of, loss):
+    bench = bench_of(loss)
+    (true := loss(roomy := copy.deepcopy(bench.model), batch().inputs)).backward()
+    errors = failing_once(bench.model)
+    torch.testing.assert_close(train(bench, loss, Accumulation()), true.detach())
+    assert errors.empty()
+    torch.testing.assert_close(*([each.grad for each in net.parameters()] for net in (bench.model, roomy)))
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_earlier_batches_run_again_only_if_they_have_left_no_trace(bench_of, counts):
+    def loss(model, inputs):
+        model.seen += counts
+        return model.head(checkpoint(model.blocks, model.embed(inputs["a"]), use_reentrant=True)).square().mean()
+
+    bench, earlier = bench_of(loss), Accumulation()
+    train(bench, loss, earlier)
+    once = bench.model.head.weight.grad.clone()
+    failing_once(bench.model)
+    with pytest.raises(torch.OutOfMemoryError) if counts else contextlib.nullcontext():
+        train(bench, loss, earlier)
+        torch.testing.assert_close(bench.model.head.weight.grad, 2 * once)

@@ -8,6 +8,7 @@ import inspect
 import json
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,17 +17,20 @@ from safelaunch.agent.adapters.deepspeed.engine_loop import EngineLoop
 from safelaunch.agent.adapters.handwritten import finder_of
 from safelaunch.agent.loop import Loop
 from safelaunch.agent.remedies import offload_optimizer, zero
+from safelaunch.agent.remedies.zero_habits import Habits
 from safelaunch.agent.remedies.zero_reads import EmptyReads
 from safelaunch.agent.runtime import measure
 from safelaunch.agent.runtime.patching import wrap
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.agent.strategies.deepspeed import ZeroStrategy, barrier, described
 from safelaunch.core.records import Measured
-from safelaunch.core.zero import KEYS
+from safelaunch.core.zero import KEYS, stage_of
 from safelaunch.diagnosis import mistakes
 
 
 def install(worker: Worker, module: Any) -> None:
+    moved: weakref.WeakKeyDictionary[Any, Habits] = weakref.WeakKeyDictionary()  # the engines that we gave ZeRO
+
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(*args, **kwargs)
         worker.hello()
@@ -41,12 +45,15 @@ def install(worker: Worker, module: Any) -> None:
             worker.known.update(job.outlook())
             held = measure.stray_footprint(worker, list(model.parameters()))
             worker.write(Measured(held, can=tuple(sorted(worker.able))))
+        had_zero = config is None or stage_of(config)
         if config is not None and worker.settings.keys() & {*KEYS, "no_pinning"}:
             zero.apply(worker, config, call.arguments)
         engine, *_ = made = original(*call.args, **call.kwargs)
         trains = getattr(engine, "basic_optimizer", None) is not None
         if trains and "offload_optimizer" in worker.in_force and engine.device.type == "cpu":
             offload_optimizer.load_below(worker, engine.basic_optimizer)
+        if trains and engine.zero_optimization_stage() and not had_zero:
+            moved[engine] = Habits(worker, engine)
         if "zero_stage_3" in worker.in_force:
             EmptyReads(worker).__enter__()
         worker.enter(before if worker.loop else "init")
@@ -73,11 +80,24 @@ def install(worker: Worker, module: Any) -> None:
             if loop and isinstance(loop.strategy, ZeroStrategy):
                 loop.before_update()
                 loop.strategy.release()
+            if engine in moved:
+                moved[engine].before_update(engine.global_steps)
             with zero.stepping_offloaded(worker, engine) if is_offloaded else contextlib.nullcontext():
                 original(engine, *args, **kwargs)
+            note_weights(engine)
         if isinstance(loop, EngineLoop):
             loop.engine_has_stepped()
 
+    def note_weights(engine: Any) -> None:
+        if engine in moved:
+            moved[engine].note_weights()
+
+    def load(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+        found = original(engine, *args, **kwargs)
+        note_weights(engine)
+        return found
+
+    wrap(module.DeepSpeedEngine, "load_checkpoint", load)
     wrap(module, "initialize", initialize)
     wrap(module.DeepSpeedEngine, "backward", backward)
     wrap(module.DeepSpeedEngine, "_take_model_step", step)

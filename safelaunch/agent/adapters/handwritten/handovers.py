@@ -7,6 +7,7 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
+from multiprocessing import pool
 from typing import Any
 
 from safelaunch.agent.runtime.patching import wrapped
@@ -25,6 +26,7 @@ def noted(tell: Callable[[Any], None]) -> Iterator[None]:
     ways = (
         (threading.Thread, "__init__"),
         (queue.Queue, "put"),
+        *((pool.Pool, name) for name in ("apply_async", "_map_async", "imap", "imap_unordered")),
         (futures.ThreadPoolExecutor, "submit"),
         (futures.ProcessPoolExecutor, "submit"),
     )

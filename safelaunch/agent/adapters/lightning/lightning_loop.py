@@ -58,7 +58,7 @@ class LightningLoop(fitting.FittingLoop):
 
     def frozen_for_now(self) -> Collection[Any]:
         toggled = getattr(self.trainer.lightning_module, "_param_requires_grad_state", {})
-        return {*super().frozen_for_now(), *(parameter for parameter, trains in toggled.items() if trains)}
+        return {parameter for parameter, trains in toggled.items() if trains}
 
     def has_other_optimizers(self) -> bool:
         """The callback for weight averaging replaces the scheduler, and does so again on a resume."""

@@ -1,0 +1,63 @@
+"""What a script may do without ZeRO, and ZeRO would ignore. A job that was moved there is watched for each."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from typing import Any
+
+import torch
+from torch import nn
+
+from safelaunch.agent.runtime import anatomy, own_code, traces
+from safelaunch.agent.runtime.worker import Worker
+from safelaunch.core.records import Lossy
+
+_ON_ITS_BEHALF = ("torch.", "timm.")
+
+
+class Habits:
+    """ZeRO takes the gradients away, steps a copy of the weights, and trains those that were trainable at its start."""
+
+    def __init__(self, worker: Worker, engine: Any) -> None:
+        self._worker, parameters = worker, list(engine.module.parameters())
+        self._rung = "shard" if worker.in_force.keys() & {"zero_stage_2", "zero_stage_3"} else "offload"
+        self._frozen = [each for each in parameters if not each.requires_grad]
+        self._trained = [each for each in parameters if each.requires_grad]
+        # In half precision DeepSpeed steps a copy at any stage.
+        self._weights = [each for each in self._trained if each.dtype == torch.float32]
+        self.note_weights()
+        real: Any = torch.Tensor.grad
+
+        def gradient(parameter: Any) -> Any:
+            self._note_read()
+            return real.__get__(parameter)
+
+        nn.Parameter.grad = property(gradient, real.__set__, real.__delete__)
+
+    def _note_read(self) -> None:
+        for frame, _ in traceback.walk_stack(sys._getframe(2)):
+            if frame.f_code.co_name in ("zero_grad", "_apply"):
+                return
+            if not str(frame.f_globals.get("__name__")).startswith(_ON_ITS_BEHALF):
+                if own_code.is_own(frame.f_code.co_filename):
+                    detail = "the script looks at the gradients, as it would to clip them, and ZeRO has taken them away"
+                    self._worker.doubt(self._rung, detail)
+                return
+
+    def _totals_now(self) -> list[str]:
+        return [traces.total(anatomy.local(each)) for each in self._weights]
+
+    def note_weights(self) -> None:
+        """DeepSpeed has written them."""
+        self._totals = self._totals_now()
+
+    def before_update(self, step: int) -> None:
+        if any(each.requires_grad for each in self._frozen):
+            self._frozen, detail = [], "the script has unfrozen weights, and ZeRO does not train those"
+            self._worker.write(Lossy(self._rung, detail, step))
+        if not all(each.requires_grad for each in self._trained):
+            self._worker.doubt(self._rung, "the script has frozen weights, and ZeRO may go on moving them")
+        if self._totals != self._totals_now():
+            self._weights, detail = [], "the script writes to its weights, and ZeRO's next step overwrites that"
+            self._worker.write(Lossy(self._rung, detail, step))
