@@ -160,6 +160,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names(("checkpointing",), f"{_WRAPPER}:ActivationWrapper", "._checkpoint_wrapped_module", if_imported=True),
         Names(("allocator",), "torch", "_C._accelerator_setAllocatorSettings|cuda.memory._set_allocator_settings"),
         Names(("offload",), "torch:Tensor", "_base"),
+        Names(("offload", "offload_weights"), "torch", "_C._storage_Use_Count UntypedStorage._cdata"),
         Names(("offload_idle", "offload_optimizer"), "torch.optim:Optimizer", "._optimizer_step_post_hooks"),
         Names(("offload_optimizer",), "torch", "zeros_like"),
         Names(ALL, "torch.amp:GradScaler", "step"),

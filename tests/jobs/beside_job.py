@@ -126,6 +126,21 @@ def generating():
     return with_trainer("Seq2Seq", model, lambda p: {"value": int(p.predictions.sum())}, **evaluation, **generation)
 
 
+def budgeted():
+    class Budget:
+        count = 0
+
+        def __call__(self, ids, scores):
+            self.count += 1
+            return scores.roll(self.count, 1)
+
+    model = with_trainer("", common.llama(chosen), None).eval()
+    prompts = common.collate(common.samples(chosen)[: chosen.rows])["input_ids"].to(DEVICE)
+    options = {"max_new_tokens": 4, "num_beams": 3, "pad_token_id": 0, "logits_processor": [Budget()]}
+    common.note(chosen, "metric", value=int(model.generate(prompts, **options).sum()))
+    return model
+
+
 def piling():
     evaluation = {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 2}
     return with_trainer("", common.llama(chosen), lambda p: {"value": float(p.predictions[:, 1].sum())}, **evaluation)

@@ -188,7 +188,7 @@ def llama(chosen):
 
     torch.manual_seed(0)
     sizes = {"hidden_size": chosen.width, "intermediate_size": 4 * chosen.width, "num_hidden_layers": chosen.layers}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=chosen.vocabulary, num_attention_heads=2, use_cache=False, **sizes))
+    return LlamaForCausalLM(LlamaConfig(vocab_size=chosen.vocabulary, num_attention_heads=2, **sizes))
 
 
 def weights(model):

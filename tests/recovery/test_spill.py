@@ -132,6 +132,13 @@ def test_a_split_of_generation_that_samples_is_not_called_exact(jobs):
 
 
 @rare
+@pytest.mark.cpu
+def test_each_part_of_a_generation_finds_the_scripts_processors_new_and_the_run_is_in_doubt(jobs):
+    run, roomy = jobs.pair("beside_job", **{**GENERATION, "case": "budgeted"})
+    assert (run.status, run.report["fidelity"], metrics(run)) == (0, "unverified", metrics(roomy)), run.said
+
+
+@rare
 def test_the_logits_for_compute_metrics_go_down_a_tier(jobs):
     run, roomy = jobs.pair("beside_job", case="piling", layers=1, vocabulary=20000, steps=2, room=130)
     assert_identical(run, roomy)

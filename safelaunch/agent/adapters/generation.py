@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from safelaunch.agent.runtime.patching import wrap
+from safelaunch.agent.runtime.traces import Variables
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.agent.step.inference import Inference
+
+_HELPERS = ("logits_processor", "stopping_criteria")
 
 
 class _Reached(BaseException):
@@ -27,14 +31,31 @@ def install(worker: Worker, module: Any) -> None:
             return original(model, *args, **kwargs)
         # A list such as `bad_words_ids` may happen to have one item for each row.
         lists = [name for name in _options(model) if isinstance(kwargs.get(name), (list, tuple))]
-        config = {name: kwargs.pop(name) for name in ("generation_config", *lists) if name in kwargs}
-        run = functools.partial(original, model, **config)
+        config = {name: kwargs.pop(name) for name in ("generation_config", *_HELPERS, *lists) if name in kwargs}
+        run: Callable[..., Any] = functools.partial(original, model, **config)
+        if helpers := [each for name in _HELPERS for each in config.get(name) or ()]:
+            with worker.guard("generation"):
+                run = _afresh(Variables(torch.nn.Module(), *helpers).with_tensors(copies=True), run)
         join = functools.partial(_padded, model, {**kwargs, **config})
+        generation = inference(type(model).__name__, worker.phase == "eval")
+        generation.has_helpers = bool(helpers)
         with torch.no_grad():
-            return inference(type(model).__name__, worker.phase == "eval").run(model, run, args, kwargs, join)
+            return generation.run(model, run, args, kwargs, join)
 
     if worker.policy.ladder or worker.policy.remedies:
         wrap(module.GenerationMixin, "generate", generate)
+
+
+def _afresh(helpers: Variables, generate: Callable[..., Any]) -> Callable[..., Any]:
+    """They may count the tokens, and another part or a failed call has moved them on."""
+    calls = itertools.count()
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if next(calls):
+            helpers.restore()
+        return generate(*args, **kwargs)
+
+    return run
 
 
 def _first_logits(model: torch.nn.Module, generate: Callable[[], Any]) -> Any:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from safelaunch.agent.remedies import Site, second_runs
+from safelaunch.agent.remedies.checkpointing import surroundings
 from safelaunch.agent.remedies.earlier_weights import Claim
 from safelaunch.agent.remedies.promise import IN_PLACE, Operation, Promise, promised
 from safelaunch.agent.remedies.stand_in import StandIn, as_now
@@ -44,10 +45,10 @@ def applied(site: Site) -> Iterator[None]:
 
     def promise(hidden: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
         def call(rows: torch.Tensor) -> Any:
-            with site.strategy.gathered(head):
+            with claim.as_then(), site.strategy.gathered(head):
                 return head._call_impl(rows, *args, **kwargs)
 
-        kind, claim = hidden.device.type, Claim(site, head, "chunked_loss")
+        kind, claim = hidden.device.type, Claim(site, head, "chunked_loss", surroundings(head, site))
         compute = as_now(call, kind, with_graph=False)
         shape = anatomy.matrix_shape(head)
         width = shape[0] if shape[-1] == hidden.shape[-1] else shape[-1]

@@ -14,7 +14,9 @@ from torch import nn
 
 from safelaunch.agent.checkpoint.swaps import Norms
 from safelaunch.agent.remedies import Site
+from safelaunch.agent.remedies.surroundings import Surroundings
 from safelaunch.agent.runtime import anatomy, tier
+from safelaunch.agent.runtime.patching import replaced
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.core.ladder import ROOM_BELOW
 
@@ -25,19 +27,29 @@ _SWAPPED = "the script read the model's output after it had put other weights in
 
 
 class Claim:
-    """A claim is an output's need of a module's weights as they are now. It lasts as long as that output."""
+    """A claim is an output's need of a module and its weights as they are now. It lasts as long as that output."""
 
-    def __init__(self, site: Site, module: nn.Module, rung: str) -> None:
+    def __init__(self, site: Site, module: nn.Module, rung: str, surroundings: Surroundings) -> None:
         self.site, self.module, self._rung = site, module, rung
+        self._surroundings, self._is_in_force = surroundings, False
         self.is_overtaken = False  # by an update
         self.copies: dict[Any, torch.Tensor] | None = None
         self._norms = Norms(() if site.strategy.sharded else module.parameters())
         earlier_weights_of(site.worker).claims.add(self)
 
     @contextlib.contextmanager
+    def as_then(self) -> Iterator[None]:
+        """All but the weights' values, such as the adapter that was switched on."""
+        if self._is_in_force:
+            yield
+        else:
+            with self._surroundings.as_then(), replaced(self, "_is_in_force", True):
+                yield
+
+    @contextlib.contextmanager
     def honoured(self) -> Iterator[None]:
         """The module gets copies in the place of its weights, since those may be saved at any moment."""
-        with contextlib.ExitStack() as stack:
+        with self.as_then(), contextlib.ExitStack() as stack:
             if self.is_overtaken:
                 earlier_weights_of(self.site.worker).has_read_late = True
                 self._put_in_place(stack)

@@ -2,31 +2,32 @@
 
 from __future__ import annotations
 
-import weakref
+import contextlib
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from safelaunch.agent.remedies import Site
-from safelaunch.agent.runtime import tier
-
-_LEAST_BYTES = 64 * 1024
+from safelaunch.agent.remedies.spill.saved import SavedTensors
 
 
-def applied(site: Site) -> Any:
-    """Each tensor returns to the card that it came from."""
-    worker, kind = site.worker, site.strategy.memory.name
-    copies: weakref.WeakKeyDictionary[Any, tuple[int, torch.Tensor]] = weakref.WeakKeyDictionary()
+@contextlib.contextmanager
+def applied(site: Site) -> Iterator[None]:
+    """A tensor moves only when nothing else holds it any more, since until then it may still be written to."""
+    saved = SavedTensors(site.worker, lambda allocate: allocate(), may_pin=False)
+
+    def move() -> None:
+        for memory in site.strategy.memories:
+            saved.move(memory, math.inf)
 
     def pack(tensor: torch.Tensor) -> Any:
-        is_weight = isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
-        if is_weight:
+        if isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter):
             return tensor
-        if tensor.device.type != kind or not tier.is_worth_evicting(tensor) or tensor.nbytes < _LEAST_BYTES:
-            return tensor.detach()
-        storage = tensor.untyped_storage()
-        if storage not in copies or copies[storage][0] != tensor._version:
-            copies[storage] = (tensor._version, tier.evict(worker, tensor))
-        return (tier.view(copies[storage][1].untyped_storage(), tensor), tensor.device)
+        move()
+        return saved.pack(tensor.detach())
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, tier.unpack)
+    with torch.autograd.graph.saved_tensors_hooks(pack, saved.unpack):
+        yield
+    move()

@@ -30,12 +30,16 @@ def take(site: Site) -> None:
         weight = module._parameters.get("weight")
         if weight is None or weight in stay or not tier.is_plain(weight) or weight.ndim != 2:
             continue
-        if tier.is_worth_evicting(weight) and (on_host or (weight.is_cuda and not weight.requires_grad)):
+        if _may_move(weight) and (on_host or (weight.is_cuda and not weight.requires_grad)):
             weight.data = tier.evict(site.worker, weight)
         # A trainable weight is only ever evicted to a mapped file, where it can be used as it lies.
         if tier.holds(weight) and not (on_host and isinstance(module, nn.Embedding)):
             vars(module).setdefault(_HOME, homes[weight])
     wrap_marked(nn.Module, "_call_impl", _HOME, _fetching)
+
+
+def _may_move(weight: Any) -> bool:
+    return tier.is_worth_evicting(weight) and not tier.is_held_elsewhere(weight)
 
 
 def _fetching(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,7 +78,7 @@ def from_the_start(worker: Worker) -> None:
     """For a model that does not fit while it is built on the host: each weight moves as soon as it is made."""
 
     def registered(module: nn.Module, name: str, parameter: Any) -> None:
-        if tier.is_worth_evicting(parameter) and parameter.device.type == "cpu" and worker.loop is None:
+        if _may_move(parameter) and parameter.device.type == "cpu" and worker.loop is None:
             parameter.data = tier.evict(worker, parameter)
 
     nn.modules.module.register_module_parameter_registration_hook(registered)

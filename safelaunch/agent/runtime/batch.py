@@ -235,4 +235,6 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
 
 def _is_opaque(value: Any) -> bool:
     plain = (torch.Tensor, Mapping, list, tuple, str, int, float, type(None), torch.dtype, torch.device)
+    if isinstance(value, (list, tuple)) and any(map(callable, value)):  # such as stopping criteria
+        return True
     return not isinstance(value, plain) or getattr(value, "is_nested", False)

@@ -91,3 +91,9 @@ def is_large(value: Any) -> bool:
 
 def is_worth_evicting(tensor: Any) -> bool:
     return is_large(tensor) and not holds(tensor)
+
+
+def is_held_elsewhere(weight: torch.Tensor) -> bool:
+    """Another tensor has its storage. Moving it would free nothing, and would part the two."""
+    storage = weight.untyped_storage()
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)

@@ -27,6 +27,7 @@ from safelaunch.core.rungs import Treatment
 Join = Callable[[Sequence[torch.Tensor]], torch.Tensor]
 Probe = Callable[[nn.Module, Callable[[], Any]], Any]
 _ONE_ROW = "only one sample fits, so it cannot be seen whether the samples depend on each other"
+_HELPED = "its stopping criteria or logits processors may look at the whole batch"
 _COUPLED = "its samples depend on each other"
 _LISTED = "it returns a list whose length depends on the samples"
 _NO_ROWS = "it returns a tensor that does not have one row for each sample"
@@ -51,6 +52,8 @@ class Inference:
         self._part_tokens: int | None = None
         self._batch_tokens = 0  # of the last call that spilled and drew no random numbers
         self._is_announced = True
+        self._doubts: set[str] = set()  # that have been recorded
+        self.has_helpers = False  # the call in hand runs code of the script's that no check sees
 
     def run(
         self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any, join: Join = torch.cat
@@ -86,7 +89,8 @@ class Inference:
                 with peers.alone() if failure else contextlib.nullcontext():
                     result = run(batch.inputs)
                 if self.worker.is_spilling:
-                    self._batch_tokens = batch.shape.tokens * (not draws.have_moved() and not self._obstacle(module))
+                    is_exact = not (draws.have_moved() or self.has_helpers or self._obstacle(module))
+                    self._batch_tokens = batch.shape.tokens * is_exact
                 return result
             except (_Unsplittable, peers.CollectiveInPass) as why:
                 self.worker.tell(f"{self.name} cannot be split: {why}")
@@ -169,6 +173,7 @@ class Inference:
                 raise _Unsplittable(self._trace)
             doubt = "it draws random numbers" if draws.have_moved() else None
             doubt = doubt or self._doubt(module, run, batch, parts[0], results[0])
+            doubt = doubt or (_HELPED if self.has_helpers else None)
             if doubt and not self.worker.policy.lossy_split:
                 raise _Unsplittable(doubt)
             results += [run(batch.take(part)) for part in parts[1:]]
@@ -179,9 +184,10 @@ class Inference:
         if not self._is_announced:
             self._is_announced, figures = True, (Treatment(self._part_tokens), len(parts), rows)
             self.worker.write(Treated(self._step, batch.shape, *figures, is_accounted_for=True))
-            if doubt:
-                kind = Unverified if doubt == _ONE_ROW else Lossy
-                self.worker.write(kind("micro_batch", f"{self.name} is split, though {doubt}", self._step))
+        if doubt and doubt not in self._doubts:
+            self._doubts.add(doubt)
+            kind = Unverified if doubt in (_ONE_ROW, _HELPED) else Lossy
+            self.worker.write(kind("micro_batch", f"{self.name} is split, though {doubt}", self._step))
         return whole
 
     def _note_save(self, name: str) -> None:

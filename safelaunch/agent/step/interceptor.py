@@ -132,7 +132,8 @@ class Interceptor:
         self._has_loss = any(map(outputs.is_scalar, found))
         if sketch := backward.state.sketch:
             is_text, scalars = Batch(inputs).is_text, [each.detach() for each in found if outputs.is_scalar(each)]
-            sketch.numbers["a list in the model's output"] = len(output), "max"
+            count = sum(not (leaf is None or outputs.is_cache(leaf)) for leaf in output)  # a split drops the cache
+            sketch.numbers["a list in the model's output"] = count, "max"
             for place, value in enumerate(scalars if scalars[1:] else (), 1):  # in their sum, a small one would be lost
                 sketch.numbers[f"number {place} of the model's output"] = float(value), "as the loss"
             rows, is_split = len(sketch.rows), bool(self.planner.treatment.part_tokens)

@@ -49,7 +49,7 @@ class Split:
         def large(place: int, claim: Claim) -> Any:
             self._follow_redo()
             self.turns = [replace(part, trims=False) for part in self.turns]
-            with first.as_then(), claim.honoured(), draws.repeated():  # a mask must be that of the logits beside it
+            with claim.honoured(), draws.repeated():  # a mask must be that of the logits beside it
                 return self.gather(run, lambda index: index == place)[place]
 
         model, site = self.strategy.model if self.replica is None else self.replica, self.executor.site
@@ -59,7 +59,7 @@ class Split:
         first.first_run_ended()
         for place, outline in enumerate(self._shapes):
             if outline:
-                compute = functools.partial(large, place, Claim(site, model, "micro_batch"))
+                compute = functools.partial(large, place, Claim(site, model, "micro_batch", first))
                 joined[place] = outputs.Deferred(outline[0], outline[1], compute)
         return outputs.rebuilt(self._like, iter(joined))
 

@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import queue
 from types import SimpleNamespace
 
 import pytest
@@ -64,13 +65,13 @@ WHOLE = {
 def test_the_same_loss_and_gradients(name):
     loss_of, inputs = {**CHUNKED, **WHOLE}[name], [HIDDEN, *HEAD.parameters()]
     whole = loss_of(HEAD(HIDDEN))
-    rows = []
-    with HEAD.register_forward_hook(lambda _, args, output: rows.append(output.numel() // 50)):
+    rows = queue.SimpleQueue()  # what the head adds to a list would be taken back
+    with HEAD.register_forward_hook(lambda _, args, output: rows.put(output.numel() // 50)):
         with chunking() as declined:
             chunked = loss_of(HEAD(HIDDEN))
         found = torch.autograd.grad(chunked, inputs)
     torch.testing.assert_close([chunked, *found], [whole, *torch.autograd.grad(whole, inputs)])
-    assert (not declined) == (max(rows) <= 16) == (name in CHUNKED)
+    assert (not declined) == (max(rows.get() for _ in range(rows.qsize())) <= 16) == (name in CHUNKED)
 
 
 WRITES = {
@@ -161,13 +162,13 @@ def test_a_gradient_through_an_autograd_function_is_never_dropped(loss_of):
 
 
 def test_a_wrapper_that_hooks_or_copies_every_output_has_no_logits_computed():
-    rows = []
-    with HEAD.register_forward_hook(lambda _, args, output: rows.append(output.numel() // 50)):
+    rows = queue.SimpleQueue()  # what the head adds to a list would be taken back
+    with HEAD.register_forward_hook(lambda _, args, output: rows.put(output.numel() // 50)):
         with chunking():
             logits = Copy.apply(HEAD(HIDDEN))
-        assert (logits.requires_grad, rows) == (True, [])
+        assert (logits.requires_grad, rows.qsize()) == (True, 0)
         predicted = logits.argmax(-1)
-    assert max(rows) <= 16
+    assert max(rows.get() for _ in range(rows.qsize())) <= 16
     assert torch.equal(predicted, HEAD(HIDDEN).argmax(-1))
 
 
@@ -203,3 +204,22 @@ def test_a_loss_outside_a_model_that_fsdp_shards_again_after_its_forward(mesh):
     loss_of(plain(HIDDEN.detach())).backward()
     found = [each.grad.full_tensor() for each in model.parameters()]
     torch.testing.assert_close(found, [each.grad for each in plain.parameters()])
+
+
+def test_logits_that_are_read_later_come_from_the_head_as_it_was_switched():
+    class Switched(nn.Linear):
+        is_on = True
+
+        def forward(self, x):
+            return super().forward(x) * (1 + self.is_on)
+
+    head = Switched(8, 50)
+    strategy = SimpleNamespace(lockstep=False, sharded=False, hold=id, gathered=contextlib.nullcontext)
+    true = head(HIDDEN)
+    with chunked_loss.applied(Site(None, None, strategy, None, [], head, 33, decline=id)):
+        logits = head(HIDDEN)
+        loss = cross_entropy(logits.view(-1, 50), LABELS.view(-1))
+    head.is_on = False
+    whole = cross_entropy(true.view(-1, 50), LABELS.view(-1))
+    torch.testing.assert_close(*(torch.autograd.grad(each, head.weight) for each in (loss, whole)))
+    assert logits.exp().equal(true.exp()) and not head.is_on

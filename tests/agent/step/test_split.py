@@ -1,5 +1,7 @@
 """What a script gets back from a forward that ran in parts."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -104,3 +106,15 @@ def test_outputs_that_are_as_wide_as_the_longest_row_of_their_part_are_in_doubt(
     interceptor, given = intercepted(worker := worker_with(ladder=("micro_batch",)), Packing())
     interceptor.treated(given, SPLIT)
     assert words.OTHER_WIDTHS in [each.detail for each in records(worker, Unverified)]
+
+
+def test_a_key_value_cache_that_the_script_has_not_asked_for_does_not_keep_a_batch_whole(bench_of, worker_with):
+    class Caching(Model):
+        def forward(self, input_ids):
+            cache = {"cache": type("DynamicCache", (), {})()} if self.config.use_cache else {}
+            return {"loss": self.head(self.embed(input_ids)).square().mean(), **cache}
+
+    model = Caching()
+    model.config = SimpleNamespace(use_cache=True)
+    interceptor, _ = intercepted(worker_with(ladder=("micro_batch", "checkpointing")), model)
+    assert interceptor.planner.weighting.inexact is None

@@ -50,9 +50,9 @@ class _View:
 class SavedTensors:
     """These are the saved tensors that have been taken over from autograd."""
 
-    def __init__(self, worker: Worker, locked: Callable[[Callable[[], Any]], Any]) -> None:
+    def __init__(self, worker: Worker, locked: Callable[[Callable[[], Any]], Any], *, may_pin: bool = True) -> None:
         """`locked` runs an allocation, and makes room for it if need be."""
-        self._worker, self._locked = worker, locked
+        self._worker, self._locked, self._may_pin = worker, locked, may_pin
         self._blocks: weakref.WeakValueDictionary[int, _Block] = weakref.WeakValueDictionary()  # the oldest first
         self._checkpointed: list[weakref.ref[Any]] = []
 
@@ -70,7 +70,7 @@ class SavedTensors:
         inputs = [each for frame in found for each in frame.saved_args if hasattr(each, "register_hooks")]
         nodes.sort(key=lambda node: node._sequence_nr())
         for saved in (*inputs, *(each for node in nodes for each in graph.saved_by(node))):
-            graph.hook(saved, self._pack, self._unpack, unless=_stays)
+            graph.hook(saved, self.pack, self.unpack, unless=_stays)
 
     def finding_checkpoints(self) -> contextlib.AbstractContextManager[None]:
         """Newer releases keep the inputs of a checkpointed block outside the graph."""
@@ -82,14 +82,14 @@ class SavedTensors:
         self._checkpointed, kind = [], getattr(torch.utils.checkpoint, "_CheckpointFrame", None)
         return wrapped(kind, "save_inputs", save_inputs) if hasattr(kind, "save_inputs") else contextlib.nullcontext()
 
-    def _pack(self, tensor: torch.Tensor) -> Any:
+    def pack(self, tensor: torch.Tensor) -> Any:
         if _stays(tensor):
             return tensor
         storage = tensor.untyped_storage()
         block = self._blocks.setdefault(storage._cdata, _Block(storage))
         return _View(block, tensor.detach())
 
-    def _unpack(self, packed: Any) -> torch.Tensor:
+    def unpack(self, packed: Any) -> torch.Tensor:
         if not isinstance(packed, _View):
             return packed
         return self._locked(functools.partial(self._fetch, packed))
@@ -109,15 +109,14 @@ class SavedTensors:
 
     def move(self, memory: device.Host, wanted: float) -> int:
         """Frees so many bytes, as far as there is room below. Returns how many it has freed."""
-        freed, spare = 0, tier.spare(self._worker, memory) / ROOM_BELOW
-        for key, block in list(self._blocks.items()):
+        movable = [pair for pair in self._blocks.items() if pair[1].where == memory.where and pair[1].is_movable()]
+        freed, spare = 0, tier.spare(self._worker, memory) / ROOM_BELOW if movable else 0
+        for key, block in movable:
             if freed >= wanted:
                 break
-            if block.where != memory.where or not block.is_movable():
-                continue
             size = block.storage.nbytes()
             if block.below is None and size <= spare:
-                spare -= self._copy(block, may_pin=2 * size <= spare)
+                spare -= self._copy(block, may_pin=self._may_pin and 2 * size <= spare)
             if block.below is not None:
                 for view in block.views:
                     view.tensor = None
