@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from safelaunch.agent.checkpoint.adjustments import Settings
-from safelaunch.agent.checkpoint.loop_state import LoopState
+from safelaunch.agent.checkpoint.draw_marks import draw_marks_of
+from safelaunch.agent.checkpoint.loop_state import LoopState, first_of
 from safelaunch.agent.checkpoint.omissions import Generators
 from safelaunch.agent.checkpoint.past import Draft, Save
 from safelaunch.agent.checkpoint.side_state import SideState
@@ -48,6 +49,7 @@ class SavedLoop:
     def note_state(self, random: Any, read: Callable[[], dict[str, Any]]) -> None:
         """`read` gives the counters. It calls `state_dict` methods that a job without checkpoints has never run."""
         self.continuity.release_values()
+        self.mark_draws(first_of(random))
         try:
             groups = [list(map(dict, each.param_groups)) for each in self.strategy.scheduled()]
             self.state = LoopState(read(), random, self.epoch, groups)
@@ -55,6 +57,11 @@ class SavedLoop:
             interruptions.pass_on(error)
             self.withdraw_checkpoints(why := f"reading its state failed with {error!r:.200}")
             self.worker.tell(f"no more checkpoints are made for this job, because {why}")
+
+    def mark_draws(self, random: dict[str, Any]) -> None:
+        """The other ranks can save for one that is killed only if each has the whole model."""
+        if self.status.world > 1 and not self.strategy.sharded:
+            draw_marks_of(self.worker, self.status.rank).add(random)
 
     def hooks_begin(self) -> None:
         """A resume from the state that was last noted would run them again, so it needs the values that they find."""

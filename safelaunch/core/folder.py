@@ -86,6 +86,9 @@ class RunFolder:
     def readings(self, loop: str, rank: int) -> Path:
         return self.receipts / loop / f"readings-{rank}.v1"
 
+    def draws(self, attempt: int, stage: str, rank: int) -> Path:
+        return self.attempt(attempt) / f"draws-{stage}-{rank}.v1"
+
     def earlier_logs(self, attempt: int) -> Path:
         """Copies of those that this attempt has emptied."""
         return self.attempt(attempt) / "logs"

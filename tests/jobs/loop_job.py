@@ -39,7 +39,7 @@ class Tiny(nn.Module):
         super().__init__()
         self.embed = nn.Embedding(chosen.vocabulary, chosen.width)
         self.layers = nn.ModuleList(Block(chosen.width) for _ in range(chosen.layers))
-        self.head = nn.Linear(chosen.width, chosen.vocabulary, bias=False)
+        self.head, self.normaliser = nn.Linear(chosen.width, chosen.vocabulary, bias=False), 1.0
 
     def forward(self, input_ids, attention_mask=None, labels=None):
         x = self.embed(input_ids)
@@ -48,6 +48,9 @@ class Tiny(nn.Module):
         if chosen.loss == "fused":
             return {"loss": losses.Fused.apply(x[:, :-1].flatten(0, 1), self.head.weight, labels[:, 1:].flatten())}
         logits = self.head(x)
+        if chosen.habit == "normalises":
+            self.normaliser = 0.5 * self.normaliser + input_ids.float().mean().item() / chosen.vocabulary
+            logits = logits / self.normaliser
         return {"logits": logits} if labels is None else {"loss": next_token_loss(logits, labels), "logits": logits}
 
 
@@ -97,7 +100,9 @@ def collate(rows):
 
 def loss_of(batch):
     batch = {name: value.to(common.DEVICE, non_blocking=not chosen.waits) for name, value in batch.items()}
-    if chosen.own_seed and not chosen.shuffle:  # as where each rank draws its samples from one corpus
+    if (
+        chosen.own_seed and not chosen.shuffle
+    ) or chosen.habit == "parts":  # as where each rank draws its samples from one corpus
         shift = int(torch.randint(100, ())) + random.randrange(100) + int(numpy.random.randint(100))
         batch["input_ids"] = (batch["input_ids"] + shift) % chosen.vocabulary
     if chosen.model == "vision":
@@ -202,8 +207,8 @@ if chosen.api:
 if getattr(chosen, "cap_at", None) != "load":
     common.cap(chosen.room)
 
-for seed in (torch.manual_seed, random.seed, numpy.random.seed) if chosen.own_seed else ():
-    seed(7 + common.RANK)
+for seed in (torch.manual_seed, random.seed, numpy.random.seed) if chosen.own_seed or chosen.habit == "parts" else ():
+    seed(7 + common.RANK * chosen.own_seed)
 step = 0
 if chosen.faults:
     inner = getattr(optimizer, "optimizer", optimizer)
@@ -263,6 +268,8 @@ for epoch in range(chosen.epochs):
         if not (chosen.api and safelaunch.replaying()):
             common.note(chosen, "step", step=step, loss=seen, syncs=common.syncs())
             common.leak(chosen)
+    if chosen.habit == "parts" and not common.RANK:  # as for a validation
+        common.note(chosen, "drawn", value=torch.rand(1).item() + random.random())
     if chosen.on == "fabric":
         fabric.save(Path(chosen.out, f"fabric-{epoch}.pt"), {"model": model})
     if chosen.epochs > 1 and not common.RANK and chosen.on != "fsdp1":  # which frees the weight between steps

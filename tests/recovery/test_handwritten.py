@@ -283,6 +283,17 @@ def test_a_killed_rank_does_not_take_the_seed_of_another(jobs, more):
     assert run.report["exact"] == (run.drift(roomy) < 1e-3) == (not more), run.said
 
 
+@pytest.mark.two_ranks
+@pytest.mark.cpu
+@pytest.mark.variation
+@pytest.mark.parametrize("habit", ["parts", "normalises"])
+def test_a_killed_rank_keeps_the_draws_and_the_numbers_in_which_it_differed(jobs, habit):
+    job = {"on": "ddp", "ranks": 2, "launcher": "torchrun", "layers": 2, "steps": 5, "samples": 16, "epochs": 3}
+    faults = [{"at": "backward", "step": 3, "rank": 1, "do": "kill"}]
+    run, roomy = jobs.pair("loop_job", faults=faults, habit=habit, **job)
+    assert (run.status, run.records(Training)[-1].step, run.report["exact"], run.drift(roomy)) == (0, 3, True, 0)
+
+
 @pytest.mark.variation
 def test_a_loss_made_from_small_logits_is_split(jobs):
     options = {**LONG, "own_loss": True, "vocabulary": 50, "layers": 8}

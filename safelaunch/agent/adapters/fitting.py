@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from safelaunch.agent.checkpoint import store
-from safelaunch.agent.checkpoint.loop_state import LoopState
+from safelaunch.agent.checkpoint import draw_marks, store
+from safelaunch.agent.checkpoint.loop_state import LoopState, first_of
 from safelaunch.agent.loop import Loop
 from safelaunch.agent.remedies.offload_optimizer import steps_one_by_one
 from safelaunch.agent.runtime.patching import wrapped
@@ -43,13 +43,13 @@ class FittingLoop(Loop):
             self.continuity.take_notes(saved.receipt)
             self.state, self.epoch, step = saved.state, saved.state.epoch, saved.receipt.step
             self.state.restore_groups(self.strategy.optimizers)
+            draw_marks.compare(self.worker, self.status.rank, first_of(self.state.random))
         else:
             self._doubt_own_resume(saved.name, step)
         self.check_agreement(step)
         self.begin(saved.name, step, total_steps, saved.receipt.path if saved.receipt else None)
         if saved.state:
-            random = saved.state.random  # Lightning's has one for each loader
-            self.continuity.replace_lost(random[0] if isinstance(random, list) else random)
+            self.continuity.replace_lost(first_of(saved.state.random))
 
     def _doubt_own_resume(self, name: str, step: int) -> None:
         """A script that loads its newest checkpoint may now find one that an earlier attempt wrote."""

@@ -40,6 +40,11 @@ class LoopState:
                 group.update({**saved, "params": group["params"]})
 
 
+def first_of(random: Any) -> dict[str, Any]:
+    """Lightning's random state has one for each loader."""
+    return random[0] if isinstance(random, list) else random
+
+
 def are_all_there(checkpoint: Path) -> bool:
     return len(list(checkpoint.glob("loop_*.pt"))) == identity.place()[1]
 

@@ -23,6 +23,7 @@ _SEEDED += ("BatchSampler", "BatchSamplerShard")  # these only group what anothe
 _SEED = slice(8)  # the bytes of a torch generator's state that hold its seed
 _origins: dict[str, str] = {}  # Python's and numpy's keep no seed, so they are known by their state as the loop began
 _rank: list[int] = []  # as the loop began
+parted: set[str] = set()  # the generators that this rank had drawn from unlike the one whose state it gets
 
 
 class Draws:
@@ -101,11 +102,11 @@ def capture(loader: Any = None) -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any], loader: Any = None) -> None:
-    """A rank that was killed gets another's state. It takes only the generators that the script had seeded alike on
-    both, or the two would draw the same samples from then on. On a card it keeps its seed and takes the position.
+    """A rank that was killed gets another's state. It takes only the generators that both had seeded alike and drawn
+    from alike. On a card it keeps its seed and takes the position.
     """
     is_own = _is_own(state)
-    alike = {name: is_own or state["origins"].get(name) == _origins.get(name) for name in ("python", "numpy")}
+    alike = {name: is_own or _was_alike(name, state) for name in ("python", "numpy")}
     if alike["python"]:
         random.setstate(state["python"])
     if "numpy" in state and alike["numpy"]:
@@ -117,10 +118,17 @@ def restore(state: dict[str, Any], loader: Any = None) -> None:
         if not is_own:
             on_card[_SEED] = torch.cuda.get_rng_state()[_SEED]
         torch.cuda.set_rng_state(on_card)
-    on_host = [(torch.default_generator, state["cpu"]), *zip(generators(loader), state.get("loader", ()))]
-    for generator, saved in on_host:
+    if is_own or _was_alike("torch", state):
+        torch.set_rng_state(state["cpu"].clone())
+    for generator, saved in zip(generators(loader), state.get("loader", ())):
         if is_own or _has_seed_of(generator, saved):
             generator.set_state(saved.clone())
+
+
+def _was_alike(name: str, state: dict[str, Any]) -> bool:
+    if name == "torch":
+        return name not in parted and _has_seed_of(torch.default_generator, state["cpu"])
+    return name not in parted and state["origins"].get(name) == _origins.get(name)
 
 
 def moved(first: dict[str, Any], second: dict[str, Any]) -> set[str]:
@@ -151,16 +159,16 @@ def doubts(state: dict[str, Any]) -> tuple[bool, bool]:
     """Whether torch's host generator stands elsewhere than this rank left it, and whether that place is lost."""
     if _is_own(state):
         return not torch.get_rng_state().equal(state["cpu"]), False
-    return False, not _has_seed_of(torch.default_generator, state["cpu"])
+    return False, not _was_alike("torch", state)
 
 
 def lost(state: dict[str, Any]) -> list[str]:
     """The generators that a rank which was killed cannot take from this one, and that have been drawn from."""
     if _is_own(state):
         return []
-    origins = state["origins"].items()
-    others = [name for name, then in origins if then not in (_origins.get(name), _fingerprint(state[name]))]
-    return others + ["torch"] * (not _has_seed_of(torch.default_generator, state["cpu"]))
+    unlike = ((name, then) for name, then in state["origins"].items() if not _was_alike(name, state))
+    others = [name for name, then in unlike if then == _origins.get(name) or then != _fingerprint(state[name])]
+    return others + ["torch"] * (not _was_alike("torch", state))
 
 
 def loader_state(loader: Any) -> list[str]:

@@ -44,15 +44,22 @@ class _Owed(Split):
                 joined[place] = value.clone()  # the script may change it in place
         return joined
 
-    def share(self, part: Part, gradients: dict[int, torch.Tensor]) -> torch.Tensor:
-        """A loss whose gradient is this part's share."""
+    def share(self, part: Part, gradients: dict[int, torch.Tensor], scale: float) -> torch.Tensor:
+        """A loss whose gradient is this part's share. The `gradients` are `scale` times too large."""
         found, rows, counts = outputs.leaves(self.run(part.inputs())), list(part.rows), not part.is_filler
         shares = {place: each[rows] * counts if each.ndim else each * part.weight for place, each in gradients.items()}
-        return sum((made_real(found[place]).nan_to_num() * share).sum() for place, share in shares.items())
+        terms = ((made_real(found[place]).nan_to_num(), share) for place, share in shares.items())
+        return sum((each * (share if scale == 1 else share.float() / scale)).sum() for each, share in terms)
 
 
 class _EngineInterceptor(Interceptor):
     owed: tuple[_Owed, ...] = ()
+
+    def _take_stock(self, batch: Batch) -> None:
+        """Each part has a backward of its own, and the first would use up the graph behind an input."""
+        super()._take_stock(batch)
+        if any(each.grad_fn is not None for each in batch.floats()):
+            self.planner.withheld.add("micro_batch")
 
     def treated(self, batch: Batch, treatment: Treatment) -> Any:
         if not (treatment.part_tokens and self.planner.weighting):
@@ -61,10 +68,12 @@ class _EngineInterceptor(Interceptor):
         self.parts, self.owed = [len(part.rows) for part in split.parts], (*self.owed, split)
         return split.output(functools.partial(call, self.root))
 
-    def settle(self, backward: Callable[[torch.Tensor], Any], loss: torch.Tensor) -> None:
+    def settle(self, backward: Callable[[torch.Tensor], Any], loss: torch.Tensor, scale: float) -> None:
+        """`scale` is what the engine multiplies a loss by, so that no gradient underflows in fp16."""
         owed, self.owed = self.owed, ()
         leaves = [leaf for split in owed for leaf in split.leaves.values()]
-        arrived = dict(zip(leaves, torch.autograd.grad(loss, leaves, retain_graph=True, allow_unused=True)))
+        found = torch.autograd.grad(loss.float() * scale, leaves, retain_graph=True, allow_unused=True)
+        arrived = dict(zip(leaves, found))
         given = [{p: arrived[leaf] for p, leaf in split.leaves.items() if arrived[leaf] is not None} for split in owed]
         turns = [(split, part, each) for split, each in zip(owed, given) if each for part in split.turns]
         now = rng.capture()
@@ -74,7 +83,7 @@ class _EngineInterceptor(Interceptor):
             last = count == len(turns)
             with self.executor.applied(split.treatment), self.strategy.part(last=last):
                 self.executor.worker.enter("forward")
-                share = split.share(part, gradients)
+                share = split.share(part, gradients, scale)
                 backward(share + loss if last else share)  # the loss may also reach parameters in its own way
         if not turns:
             backward(loss)
@@ -98,9 +107,13 @@ class EngineLoop(HandwrittenLoop):
             return run(loss)
         if not self.replay:
             with replaced(self, "_inside", True):
-                self.trains.settle(run, loss)
+                self.trains.settle(run, loss, self._scale())
             self.worker.enter(None)
         return loss
+
+    def _scale(self) -> float:
+        engine = self.root
+        return engine.optimizer.loss_scale / engine.gradient_accumulation_steps() if engine.fp16_enabled() else 1
 
     @contextlib.contextmanager
     def without_update(self) -> Iterator[None]:

@@ -55,7 +55,7 @@ class Arrival:
         self._vouch()
         loop.strategy.load(Path(self.receipt.path))
         loop.continuity.take_notes(self.receipt)
-        loop.training.planner.traces.take_attributes(self.saved.get("attributes", {}))
+        self._take_attributes(self.saved.get("attributes", {}))
         loop.strategy.buffers.note_step()
         if len(stateful) != len(self.saved["states"]):
             self._lack("the script has other schedulers than it had")
@@ -77,6 +77,16 @@ class Arrival:
         modes.add(self.made_up)
         self.worker.enter(None)
         return later
+
+    def _take_attributes(self, saved: dict[str, Any]) -> None:
+        """A rank that was killed has got its own numbers back in the replay. Any other value is the other rank's."""
+        if not self.state.is_own:
+            now = {place.path(key): value for place, key, value in self.loop.site.variables().items()}
+            own = {name: now[name] for name in saved if type(now.get(name)) in (bool, int, float)}
+            if name := next(iter(saved.keys() - own.keys()), None):
+                self.worker.doubt("resume", f"a rank was killed, and its `{name}` is not known")
+            saved = {**saved, **own}
+        self.loop.training.planner.traces.take_attributes(saved)
 
     def _watch(self, *, by_value: bool) -> WeightWatch:
         return WeightWatch(self.loop.strategy.model, self.loop.strategy.optimizers, self._frozen, by_value=by_value)

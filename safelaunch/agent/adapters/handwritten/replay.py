@@ -22,7 +22,7 @@ from safelaunch.agent.adapters.handwritten.pretence import Pretence
 from safelaunch.agent.adapters.handwritten.readings import Recital
 from safelaunch.agent.adapters.handwritten.script_draws import ScriptDraws
 from safelaunch.agent.adapters.handwritten.spool import Spool
-from safelaunch.agent.checkpoint import files, omissions
+from safelaunch.agent.checkpoint import draw_marks, files, omissions
 from safelaunch.agent.checkpoint.loop_state import LoopState
 from safelaunch.agent.loop import Loop
 from safelaunch.agent.runtime import anatomy, modes, places, rng, traces
@@ -55,6 +55,7 @@ class Replay:
         self.readings = Recital(numbers, self.made_up, self.lack)
         if not self.state.is_own:
             self.readings.prefer(spool.read(), self.forwards)
+            draw_marks.compare(self.worker, loop.status.rank, self.state.random)
         weights, outlines = [] if strategy.sharded else strategy.parameters, self.saved.get("outlines")
         self.outlines = Outlines(weights, outlines) if outlines else None
         self.pretence = Pretence(loop.site, model, self.made_up, self.lack)

@@ -12,7 +12,7 @@ import torch
 from safelaunch.agent.adapters.trainer import rollouts, standing
 from safelaunch.agent.adapters.trainer.position import Position
 from safelaunch.agent.adapters.trainer.trainer_loop import TrainerLoop
-from safelaunch.agent.checkpoint import copies_of_ranks, same_objects, schedulers, store, tensors
+from safelaunch.agent.checkpoint import copies_of_ranks, draw_marks, same_objects, schedulers, store, tensors
 from safelaunch.agent.checkpoint.loop_state import own_or_any
 from safelaunch.agent.runtime import identity, rng
 from safelaunch.agent.runtime.patching import nothing, replaced, wrapped
@@ -80,6 +80,7 @@ class Resumption:
             loop = self._make_loop()  # its offload takes the optimizer's state
         if self.receipt and self.receipt.ours and not trainer.is_deepspeed_enabled:
             loop.strategy.load(Path(path))
+            draw_marks.compare(self.worker, loop.status.rank, self._random_in(path))
             schedulers.load(trainer.lr_scheduler, torch.load(Path(path, "scheduler.pt"), weights_only=False))
             if scaler.exists():  # older releases do not read it
                 trainer.accelerator.scaler.load_state_dict(torch.load(scaler, weights_only=False))
@@ -101,8 +102,11 @@ class Resumption:
         if is_via_host:
             self.worker.in_force["resume_via_host"] = True
 
+    def _random_in(self, path: str) -> dict[str, Any]:
+        return own_or_any(self._make_loop().random_file(Path(path)), "rng_state*.pth")[0]
+
     def _load_random(self, original: Callable[..., None], path: str) -> None:
-        state, _ = own_or_any(self._make_loop().random_file(Path(path)), "rng_state*.pth")
+        state = self._random_in(path)
         self._make_loop().continuity.replace_lost(state)
         rng.restore({**state, "cuda": state["cuda"][0]} if isinstance(state.get("cuda"), list) else state)
 

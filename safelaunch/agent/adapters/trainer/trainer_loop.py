@@ -133,6 +133,8 @@ class TrainerLoop(Loop):
             yield
 
     def advance(self, random: Any = None, **changes: Any) -> None:
+        if random:
+            self.mark_draws(random)
         self.state = LoopState({**self.state.counters, **changes}, random or self.state.random, self.epoch)
         self.counted, self._before_hooks = standing.counts(self.trainer, self.status.world), None
         self.continuity.release_values()

@@ -1,0 +1,37 @@
+"""The split of a hand-written loop on a DeepSpeed engine, with a stand-in for the engine's scaling of the loss."""
+
+import copy
+
+import torch
+from torch import nn
+
+from safelaunch.agent.adapters.deepspeed.engine_loop import _EngineInterceptor
+from safelaunch.agent.loop import Loop
+from safelaunch.agent.remedies.weighting import Weighting
+from safelaunch.agent.runtime.batch import Batch
+from safelaunch.core.rungs import Treatment
+
+SCALE = 2.0**16
+
+
+def test_small_gradients_of_an_output_in_fp16_do_not_underflow(worker_with):
+    def loss_of(output):
+        return (output.float() - 1).square().mean() * 1e-5
+
+    torch.manual_seed(0)
+    model, batch = nn.Linear(8, 64).half(), Batch({0: torch.randn(8, 8).half()})
+    (loss_of((roomy := copy.deepcopy(model))(batch.main)) * SCALE).backward()
+    interceptor = _EngineInterceptor(Loop(worker_with(), model, []).training, model._call_impl)
+    interceptor.planner.weighting, interceptor.planner.shape = Weighting(), batch.shape
+    loss = loss_of(interceptor.treated(batch, Treatment(part_tokens=16)))
+    interceptor.settle(lambda share: (share.float() * SCALE).backward(), loss, SCALE)
+    assert interceptor.parts == [2] * 4
+    assert (model.weight.grad - roomy.weight.grad).norm() < 0.01 * roomy.weight.grad.norm()
+
+
+def test_a_batch_with_a_graph_behind_it_is_not_split(worker_with):
+    model = nn.Linear(8, 8)
+    interceptor = _EngineInterceptor(Loop(worker_with(), model, []).training, model._call_impl)
+    for inputs, is_withheld in ((torch.ones(4, 8), False), (model(torch.ones(4, 8)), True)):
+        interceptor._take_stock(Batch({0: inputs}))
+        assert ("micro_batch" in interceptor.planner.withheld) == is_withheld
