@@ -47,6 +47,7 @@ def test_every_patched_name_is_listed():
     targets = [call.args[1] for call in calls if ast.unparse(call.func).rpartition(".")[2] in patching]
     not_foreign = {"before", "weight", "done", "now", "_inside", "len", "range", "running", "sketch", "fetch"}
     not_foreign |= {
+        "_is_in_force",
         "_is_saving",
         "in_charge",
         "is_in_forward",
