@@ -112,6 +112,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names(("memory_limit",), "subprocess:Popen", "__init__"),
         Names(("memory_limit",), "os", "system posix_spawn posix_spawnp"),
         Names(ALL, "torch.autograd", "backward"),
+        Names(ALL, "torch:Tensor", "register_hook retain_grad"),
         Names(ALL, "torch.nn:Module", "__call__ _call_impl _compiled_call_impl ._modules ._parameters ._buffers"),
         Names((), "torch.nn:Module", "_apply"),
         Names((), "torch._C", "_host_emptyCache"),

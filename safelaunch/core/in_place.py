@@ -52,6 +52,10 @@ class Situation:
     def after_uneven_parts(self) -> Decision:
         """Some gradients of the step may have gone out already."""
         why = "a few samples use other weights than the rest, and the ranks would mix up their gradients"
+        return self.after_wrong_split(why)
+
+    def after_wrong_split(self, why: str) -> Decision:
+        """The script has its results already, so the batch cannot be run again."""
         return replace(self.after_check("micro_batch", why), action="relaunch")
 
     def after_replay(self) -> Decision:

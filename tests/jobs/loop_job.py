@@ -157,6 +157,7 @@ if chosen.on == "fsdp1":
         twin.requires_grad_(False)(torch.ones(8, device=common.DEVICE))
 
 trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+trained = trained[1:] if chosen.habit == "leaves_out" else trained
 optimizer = torch.optim.SGD(trained, 0.02) if chosen.optimizer == "sgd" else torch.optim.AdamW(trained, 1e-3, eps=1e-6)
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.8)
 scaler = torch.amp.GradScaler(common.DEVICE.type, enabled=chosen.scaler)
@@ -191,7 +192,7 @@ if chosen.on == "deepspeed":
     config = {
         "train_micro_batch_size_per_gpu": chosen.batch,
         "gradient_accumulation_steps": chosen.accumulation,
-        "gradient_clipping": 0.0,
+        "gradient_clipping": 0.01 * (chosen.habit == "leaves_out"),
         "zero_allow_untested_optimizer": True,
         "zero_optimization": {"reduce_bucket_size": 100_000, **chosen.zero},
     }

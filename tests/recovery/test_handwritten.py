@@ -77,11 +77,18 @@ def test_weights_that_fsdp1_ignores_are_resumed_too(jobs):
 @pytest.mark.variation
 @pytest.mark.parametrize(
     ("habit", "said"),
-    [("clears", []), ("thaws", [Lossy]), ("clips", [Unverified]), ("clamps", [Lossy]), ("freezes", [Unverified])],
+    [
+        ("clears", []),
+        ("thaws", [Lossy]),
+        ("clips", [Unverified]),
+        ("clamps", [Lossy]),
+        ("freezes", [Unverified]),
+        ("leaves_out", [Unverified]),
+    ],
 )
 def test_a_job_that_was_given_zero_says_so_if_that_ignores_what_the_script_does(jobs, habit, said):
     options = {"on": "deepspeed", "zero": {"stage": 0}, "habit": habit, "layers": 2, "steps": 3, "launcher": "torchrun"}
-    options["optimizer"] = "adam"
+    options["optimizer"] = "sgd" if habit == "leaves_out" else "adam"
     run = jobs.planned("loop_job", Remedies({"offload_optimizer": True}), **options)
     assert (run.status, run.records(Training)[0].parallelism) == (0, "zero1"), run.output[-4000:]
     assert [kind for kind in (Unverified, Lossy) for _ in run.records(kind)] == said

@@ -27,6 +27,9 @@ class Habits:
         # In half precision DeepSpeed steps a copy at any stage.
         self._weights = [each for each in self._trained if each.dtype == torch.float32]
         self.note_weights()
+        groups = getattr(engine.optimizer, "bit16_groups", None) or engine.optimizer.fp16_groups
+        if engine.gradient_clipping() and set(self._weights).difference(*groups):
+            worker.doubt(self._rung, "ZeRO clips without the gradients of the weights that the optimizer does not hold")
         real: Any = torch.Tensor.grad
 
         def gradient(parameter: Any) -> Any:

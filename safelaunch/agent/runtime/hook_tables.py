@@ -32,6 +32,13 @@ class HookTables:
                 if _followed(then) != _followed(now):
                     yield then, now
 
+    def of_the_script(self) -> Iterator[tuple[nn.Module, Any]]:
+        """As they are now, each with its module."""
+        for values, module in zip(map(vars, self.modules), self.modules):
+            for name in (*_TABLES, "_backward_hooks"):
+                if table := values.get(name):
+                    yield from ((module, hook) for hook in table.values() if places.is_the_scripts(hook))
+
     def have_changed(self) -> bool:
         return any(self._changed())
 

@@ -16,6 +16,7 @@ from safelaunch.watch import cap, process
 
 _MOST_LOOKS = 6  # each twice as long after the first as the one before
 _FIRST_FETCH = 2  # by then a loader worker has made its imports
+_LEAST_IN_USE = 2**23  # on a card that is nearly empty, any small list would be a large share
 _LOADER_SHARE = 0.25  # of a loader worker's room
 
 
@@ -72,7 +73,7 @@ def look_at_holders(worker: Worker, error: BaseException | None = None) -> None:
 
         memory = max(device.in_use(), key=lambda each: each.allocated())
         held = census.of_job(memory.name, error, spent_graphs=False)  # every loop keeps its last step's outputs
-        if text := blame_size(held, memory.allocated(), own_code.files(), at_rest=error is None):
+        if text := blame_size(held, max(memory.allocated(), _LEAST_IN_USE), own_code.files(), at_rest=error is None):
             worker.tell(text, "leak")
 
 

@@ -46,6 +46,7 @@ class Checker:
         self._is_stopped = False  # it has been, for its form
         self._unchecked_form: set[Hashable] = set()
         self._with_empty_row: set[Hashable] = set()  # the rules under which a check has had such a row
+        self._names: set[str] = set()  # that split evaluations have logged
         self._was_whole = False  # the last check had all of its batch
         self._first_part: set[Hashable] | None = None  # the operations in the loss, of the batch that was checked
 
@@ -93,7 +94,8 @@ class Checker:
         return reading.slack > reading.free / 2
 
     def _features(self, batch: Batch, suspects: list[Capability]) -> set[Hashable]:
-        found, moved = self.planner.weighting, self._switches.moved() if self._switches else ()
+        found, switches = self.planner.weighting, self._switches
+        moved = (*switches.moved(), *switches.hooks()) if switches else ()
         is_trimmed = bool(found and found.trims) and min(batch.ends) < batch.length
         return {tuple(suspects), *form.of_inputs(batch.inputs), *moved, *[batch.aligned_names] * is_trimmed}
 
@@ -128,6 +130,15 @@ class Checker:
             self._unchecked_form |= new
             if schedule.bring_forward():
                 self.worker.write(Unverified("micro_batch", detail, self.status.step, until_checked=True))
+
+    def note_names(self, names: set[str], *, may_stop: bool) -> None:
+        """Of the numbers that a part of an evaluation has logged. Only a check shows whether they are means."""
+        new, found, self._names = names - self._names, self.planner.weighting, self._names | names
+        if new and not self._is_fresh and self.planner.treatment.part_tokens and found and not found.inexact:
+            if may_stop and "redo" in self.status.can and not self.strategy.lockstep:
+                self._is_stopped = True
+                raise form.Changed
+            self.worker.doubt("micro_batch", f"no check has shown how `{min(new)}` is put together from a split batch")
 
     def _may_have_missed(self, features: set[Hashable]) -> bool:
         """A term that only some samples have may not have been in the piece that was checked."""

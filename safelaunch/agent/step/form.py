@@ -36,6 +36,7 @@ class Switches:
         self._others = [each for each in found if type(each[0].holder) is not dict]
         self._all = [*direct, *self._others]
         self._then = self._before_batch = [each[2] for each in self._all]
+        self._hooks = variables.hooks
 
     def _now(self) -> list[Any]:
         found = list(map(dict.get, self._holders, self._keys))
@@ -46,6 +47,10 @@ class Switches:
         self._before_batch = self._now()
         others = self._differences(self._then, self._before_batch)
         return [(place.path(key), _size(new)) for place, key, old, new in others if _size(new) != _size(old)]
+
+    def hooks(self) -> list[Hashable]:
+        """The job's, as they are now. One that is registered anew for each batch counts as the same."""
+        return [(id(module), getattr(hook, "__code__", type(hook))) for module, hook in self._hooks.of_the_script()]
 
     def set_by_batch(self) -> list[tuple[Place, Any, Any]]:
         """Those that the batch in hand has given another number, each with the one that it had."""

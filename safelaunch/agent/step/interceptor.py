@@ -14,10 +14,12 @@ from safelaunch.agent.remedies.stand_in import StandIn, made_real
 from safelaunch.agent.runtime import gradients, graph
 from safelaunch.agent.runtime.batch import Batch, as_batch, call
 from safelaunch.agent.runtime.patching import replaced, wrapped
+from safelaunch.agent.runtime.places import is_the_scripts
 from safelaunch.agent.runtime.traces import Inputs
 from safelaunch.agent.step import backward, outputs
 from safelaunch.agent.step.executor import Executor, Pass
 from safelaunch.agent.step.inference import Inference
+from safelaunch.agent.step.planner import situation
 from safelaunch.agent.step.split import Split
 from safelaunch.core import checking
 from safelaunch.core.rungs import Treatment
@@ -35,6 +37,7 @@ class Interceptor:
         self.parts = [1]  # of the last forward that was treated
         self._last: _Forward | None = None
         self._has_loss: bool | None = None
+        self._joined: list[torch.Tensor] = []  # the outputs of split batches, until their backward
         self._until_backward = contextlib.ExitStack()
 
     def around(self, model: Any) -> contextlib.AbstractContextManager[None]:
@@ -62,12 +65,16 @@ class Interceptor:
             self._until_backward = self.until_gradients(self.planner.treatment)
             with self.executor.worker.guard("batch"):
                 self._has_loss = any(map(self.is_loss, outputs.leaves(output)))
+                self._note_joined(output)
                 self._last = work.watched(output) if work.may_run_again else None
+                for name in ("register_hook", "retain_grad") * work.may_run_again:
+                    self._until_backward.enter_context(wrapped(torch.Tensor, name, work.note_listener))
                 self.planner.traces.note_values(is_treated=bool(checking.suspects(self.planner.treatment)))
         return output
 
     def backward(self, run: Callable[[], None], roots: Any, *, simple: bool) -> None:
         """`simple`: the script keeps no graph, and wants the gradients of all parameters."""
+        self.refuse_listeners()
         if self.planner.unprepared is not None:
             return run()
         last, self._last, backward.state.reentered = self._last, None, False
@@ -90,6 +97,20 @@ class Interceptor:
             run_treated()
             self.planner.prove()
         return None
+
+    def _note_joined(self, output: Any) -> None:
+        found = [each for each in outputs.leaves(output) if getattr(each, "requires_grad", False) is True]
+        if self.planner.treatment.part_tokens and len(self.parts) > 1 and len(found) > 1:
+            self._joined += [each for each in found if type(each) is torch.Tensor and each.ndim]
+
+    def refuse_listeners(self) -> None:
+        """One output may have gone into another inside the model. Put together from parts, it lacks that gradient."""
+        joined, self._joined = self._joined, []
+        hooks = (hook for each in joined for hook in (each._backward_hooks or {}).values())
+        if joined and (any(each.retains_grad for each in joined) or any(map(is_the_scripts, hooks))):
+            why = "the script listens to the gradient of one of the model's outputs"
+            decision = situation(self.executor.site, ()).after_wrong_split(why)
+            self.planner.control.carry_out(decision, RuntimeError(why))
 
     def _compare_values(self) -> None:
         self.planner.traces.compare_values(is_treated=bool(checking.suspects(self.planner.treatment)))
@@ -171,6 +192,7 @@ class _Forward(Pass):
         self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self.ends: dict[Any, dict[int, int]] = {}  # for each last node, its outputs' places in the leaves
         self.arrived: dict[int, Any] = {}  # the gradients that backward brought, by place
+        self._listened_to: set[Any] = set()  # the nodes whose gradients have been asked for since the forward
         self.has_drawn = False  # the forward itself, as for dropout; the script may draw too before backward
         self.may_run_again = "redo" in self.executor.status.can and not (self.strategy.lockstep or self.is_complete)
         self._kept = batch.kept() if self.may_run_again else batch
@@ -202,6 +224,11 @@ class _Forward(Pass):
             node.register_prehook(functools.partial(_note, self.arrived, places, room))
         return self
 
+    def note_listener(self, original: Callable[..., Any], tensor: torch.Tensor, *hook: Any, **named: Any) -> Any:
+        if not backward.state.running and all(map(is_the_scripts, (*hook, *named.values()))):
+            self._listened_to.add(tensor.grad_fn)
+        return original(tensor, *hook, **named)
+
     def is_bypassed(self, roots: list[Any]) -> bool:
         """The script's loss reaches into this forward by another way than its outputs, such as a global list."""
         inner = {node for node in graph.behind(list(self.ends)) if not hasattr(node, "variable")} - self.ends.keys()
@@ -219,7 +246,8 @@ class _Forward(Pass):
         mixed = any(node in reached for node in graph.behind([n for node in reached for n in graph.following(node)]))
         complete = bool(places) and set(places) <= self.arrived.keys()
         self.arrived = {place: self.arrived[place] for place in places if self.arrived.get(place) is not None}
-        return complete and not (past_the_model or behind_it or mixed)
+        is_heard_inside = bool(self._listened_to.difference(outer, [None]))  # a new graph would lack the hook
+        return complete and not (past_the_model or behind_it or mixed or is_heard_inside)
 
 
 def _note(arrived: dict[int, Any], places: dict[int, int], room: float, given: tuple[Any, ...]) -> None:

@@ -50,7 +50,10 @@ class Split:
             self._follow_redo()
             self.turns = [replace(part, trims=False) for part in self.turns]
             with claim.honoured(), draws.repeated():  # a mask must be that of the logits beside it
-                return self.gather(run, lambda index: index == place)[place]
+                whole = self.gather(run, lambda index: index == place)[place]
+            if whole.shape != self._shapes[place][0]:
+                self.executor.worker.doubt("micro_batch", "the script may have read a wrong shape for a large output")
+            return whole
 
         model, site = self.strategy.model if self.replica is None else self.replica, self.executor.site
         cards = [each.where for each in self.strategy.memories] if self.replica is None else [self.batch.main.device]
@@ -113,5 +116,7 @@ class Split:
             return None
         if leaf.ndim == 2 and leaf.shape[1] not in (length, length - 1):
             return None
-        shape = self.batch.rows, leaf.shape[1] + self.batch.length - length, *leaf.shape[2:]
+        others = (each for name, each in self.batch.inputs.items() if name not in self.batch.aligned_names)
+        is_a_decoders = any(torch.is_tensor(each) and each.shape[1:2] == leaf.shape[1:2] for each in others)
+        shape = self.batch.rows, leaf.shape[1] + (0 if is_a_decoders else self.batch.length - length), *leaf.shape[2:]
         return shape, torch.empty(0, dtype=leaf.dtype, device=leaf.device)

@@ -19,7 +19,7 @@ def step_with(worker_with, monkeypatch):
     """Gives the record of the step's redo, having compared its gradient with that of a plain one."""
     monkeypatch.setattr(torch.autograd, "backward", torch.autograd.backward)  # so that it is put back
 
-    def step(dropout, *, script_draws=False):
+    def step(dropout, *, script_draws=False, listens=False):
         def train(call):
             torch.manual_seed(1)
             output = call(torch.randn(16, 64, 8))
@@ -43,8 +43,11 @@ def step_with(worker_with, monkeypatch):
         loop = Loop(worker, model, [])
         loop.footprint = lambda card=None: Footprint("cuda", 2**18, appetite=loop.site.meter.appetite)
         interceptor = Interceptor(loop.training, model._call_impl)
-        with model[1].register_forward_hook(fail_once):
+        inner = queue.SimpleQueue()
+        with model[1].register_forward_hook(fail_once), model[0].register_forward_hook(lambda *a: inner.put(a[2])):
             loss = train(lambda given: interceptor.forward((given,), {}))
+        if listens:
+            inner.get().register_hook(lambda gradient: gradient / 2)
         interceptor.backward(loss.backward, loss, simple=True)
         assert errors.empty()
         torch.testing.assert_close(*([each.grad for each in net.parameters()] for net in (model, roomy)))
@@ -65,3 +68,8 @@ def test_with_dropout_it_is_redone_whole_and_with_the_same_masks(step_with):
 
 def test_a_split_gives_no_peak_since_its_parts_hold_nothing_when_forward_ends(step_with):
     assert step_with(0).peak_bytes is None
+
+
+def test_it_is_not_redone_if_the_script_has_hooked_a_tensor_inside_the_model_since(step_with):
+    with pytest.raises(torch.OutOfMemoryError):
+        step_with(0.0, listens=True)

@@ -7,14 +7,16 @@ import torch
 from torch import nn
 
 from safelaunch.agent.loop import Loop
+from safelaunch.agent.remedies.weighting import Weighting
 from safelaunch.agent.runtime.batch import Batch
 from safelaunch.agent.step import form
 from safelaunch.agent.step.interceptor import Interceptor
+from safelaunch.agent.step.split import Split
 from safelaunch.core import words
 from safelaunch.core.memory import Appetite, Budget
 from safelaunch.core.records import Remedies, Unverified
 from safelaunch.core.rungs import Treatment
-from tests.agent.step.bench import SPLIT, Model, batch, records
+from tests.agent.step.bench import SPLIT, Model, batch, mean, records
 
 
 class Beside(nn.Module):
@@ -118,3 +120,54 @@ def test_a_key_value_cache_that_the_script_has_not_asked_for_does_not_keep_a_bat
     model.config = SimpleNamespace(use_cache=True)
     interceptor, _ = intercepted(worker_with(ladder=("micro_batch", "checkpointing")), model)
     assert interceptor.planner.weighting.inexact is None
+
+
+class TwoSided(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(64, 16), nn.Linear(16, 4)
+
+    def forward(self, input_ids, attention_mask=None, labels=None):
+        features = self.embed(input_ids)
+        if labels is None:
+            return self.head(features).mean(1), features
+        logits = self.head(self.embed(labels) + features[:, :1])
+        return logits.square().mean(), logits
+
+
+@pytest.mark.parametrize("listen", [None, torch.Tensor.retain_grad, lambda each: each.register_hook(lambda g: g / 2)])
+def test_a_script_that_listens_to_an_outputs_gradient_is_relaunched_without_the_split(bench_of, worker_with, listen):
+    interceptor, given = intercepted(worker_with(ladder=("micro_batch",)), TwoSided())
+    decisions, interceptor.planner.control.carry_out = [], lambda decision, error: decisions.append(decision)
+    interceptor._note_joined(output := interceptor._in_parts(lambda part: interceptor.root(**part), given, SPLIT))
+    if listen:
+        listen(output[1])
+    interceptor.refuse_listeners()
+    found = [(each.action, each.remedies.barred) for each in decisions]
+    assert found == [("relaunch", ("micro_batch",))] * bool(listen)
+
+
+def test_a_decoders_logits_keep_their_length_when_the_padding_of_the_input_is_dropped(bench_of, worker_with):
+    executor, ids = Loop(worker_with(ladder=("micro_batch",)), model := TwoSided(), []).training, batch().inputs["a"]
+    inputs = {"input_ids": ids, "attention_mask": torch.arange(40) < torch.full((6, 1), 30), "labels": ids[:, :7]}
+    executor.planner.weighting = Weighting(trims=True)
+    logits = Split(executor, Batch(inputs), SPLIT, has_loss=True).output(lambda part: model(**part))[1]
+    assert logits.shape == (6, 7, 4) and logits.exp().allclose(model(**inputs)[1].exp())
+
+
+def test_a_hook_that_comes_later_brings_a_check(bench_of):
+    bench, seen = bench_of(mean), {}
+    assert all(bench.treat() for _ in range(4))
+    with bench.model.blocks.register_forward_hook(lambda _, args, output: seen.update(features=output.detach())):
+        assert not bench.treat()
+
+
+def test_a_number_that_is_logged_for_the_first_time_brings_a_check(bench_of):
+    bench = bench_of(mean)
+    bench.planner.status.can.offer("redo")
+    assert all(bench.treat() for _ in range(4))
+    bench.checker.note_names({"loss"}, may_stop=True)
+    bench.treat()
+    bench.checker.note_names({"loss"}, may_stop=True)
+    with pytest.raises(form.Changed):
+        bench.checker.note_names({"loss", "r2"}, may_stop=True)

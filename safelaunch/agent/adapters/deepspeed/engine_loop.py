@@ -70,6 +70,7 @@ class _EngineInterceptor(Interceptor):
 
     def settle(self, backward: Callable[[torch.Tensor], Any], loss: torch.Tensor, scale: float) -> None:
         """`scale` is what the engine multiplies a loss by, so that no gradient underflows in fp16."""
+        self.refuse_listeners()
         owed, self.owed = self.owed, ()
         leaves = [leaf for split in owed for leaf in split.leaves.values()]
         found = torch.autograd.grad(loss.float() * scale, leaves, retain_graph=True, allow_unused=True)

@@ -197,6 +197,7 @@ class Arrival:
             self.loop.strategy.buffers.back_to_step()
         self._replay.pretence.forget()
         if stretch == IN_STEP:
+            self._replay.check_course()
             is_watched = self._saved_in == IN_STEP and not self.loop.strategy.sharded
             self._watching = self._watch(by_value=True) if is_watched else None
         self.made_up.forget(map(anatomy.local, self._saved_as_they_were()))

@@ -92,14 +92,17 @@ class Recital(Readings):
         both = own + rest
         self.keys, self.values = array("q", (key for key, _ in both)), array("d", (value for _, value in both))
 
-    def advance(self, forwards: int) -> bool:
-        """False if the script has passed over something that it read then."""
-        is_complete, self.forwards = not any(self._left.values()), forwards
+    def advance(self, forwards: int) -> None:
+        self.forwards = forwards
         self._left.clear()
         while self._next < len(self.keys) and self.keys[self._next] >> _SITE_BITS <= forwards:
             self._left[self.keys[self._next] % 2**_SITE_BITS].append(self.values[self._next])
             self._next += 1
-        return is_complete
+
+    @property
+    def is_complete(self) -> bool:
+        """The script has read all that it did between the last forward and the next."""
+        return not any(self._left.values())
 
     def is_own(self, site: int) -> bool:
         return self._key(site) not in self._anothers

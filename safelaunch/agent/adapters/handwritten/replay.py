@@ -135,8 +135,8 @@ class Replay:
 
     def forward(self, count: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.worker.enter("resume")
-        if not self.readings.advance(count) and self.state.is_own and not api.is_asked:
-            self.lack("the script takes another course than it did")
+        self.check_course()
+        self.readings.advance(count)
         self.files.forwards, self.made_up.has_met, self.made_up.lacks_gradients = count, False, False
         self.note_use((args, kwargs))
         self.draws.are_right = False
@@ -147,6 +147,11 @@ class Replay:
             shapes = self.outlines.shapes_of(count) if self.outlines and self.state.is_own else None
             output = self.pretence.output(as_batch(args, kwargs), shapes)
         return self._marked(output, (args, kwargs))
+
+    def check_course(self) -> None:
+        """As a forward begins."""
+        if not self.readings.is_complete and self.state.is_own and not api.is_asked:
+            self.lack("the script takes another course than it did")
 
     def note_use(self, values: Any) -> None:
         """They go into the model, or into backward."""

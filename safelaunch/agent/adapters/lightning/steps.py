@@ -93,6 +93,8 @@ class Steps:
             if sketch := backward.state.sketch:
                 logged = (name for name in names[1:] if isinstance(name, _Logged))
                 sketch.numbers.update({str(name): (float(numbers[name]), _reduction(name)) for name in logged})
+            elif part is not batch:
+                self.loop.evaluation.checker.note_names(set(map(str, names)), may_stop=0 in rows)
             return (numbers[names[0]] if names else None,)
 
         self.loop.evaluate(whole.batch, batch, run)
