@@ -72,11 +72,9 @@ def train(fold):
             if has("centre"):
                 centre = centre / 2 + hidden.detach().mean(0)
             common.fault(chosen, "loss", step)
-            if has("retained"):
-                hidden.retain_grad()
             loss.backward()
-            if has("retained"):
-                common.note(chosen, "score", step=step, value=0 if hidden.grad is None else hidden.grad.norm().item())
+            if has("by_the_graph") and hidden.grad_fn.name() == "AddmmBackward0":  # which a replay does not build
+                common.note(chosen, "score", step=step, value=hidden.norm().item())
             if has("total"):
                 total += loss.detach()
             if has("held_groups"):

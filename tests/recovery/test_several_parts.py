@@ -31,7 +31,7 @@ CASES = [
     ("endless", "start", 4, 0),
     ("thread", "start", 4, 0),
     ("pool", "start", 4, 0),
-    ("retained", "start", 1, 0),
+    ("by_the_graph", "start", 1, 0),
     ("open_file", "start", 4, 0),
     ("late_import", "start", 7, 7),
     ("link", "start", 7, 7),

@@ -92,7 +92,7 @@ def test_the_peer_of_a_killed_rank_saves_for_both(jobs):
 @pytest.mark.variation
 def test_a_rank_that_runs_a_batch_apart_begins_with_the_buffers_of_the_first(jobs):
     """The first long sample fails and is redone, and the second is treated from the start."""
-    options = {**LONG, "long": {"13": 1024, "29": 1024}, "steps": 5, "centres": True}
+    options = {**LONG, "long": {"13": 1024, "29": 1024}, "steps": 5, "centres": True, "room": LONG["room"] + 40}
     run, roomy = jobs.pair("trainer_job", "ladder=[allocator,checkpointing]", launcher="torchrun", **options)
     run.assert_same_as(roomy, starts=1)
     assert (run.drift(roomy), [each.diagnosis.rank for each in run.records(Failure)]) == (0, [1])
