@@ -36,6 +36,11 @@ def visible_cards():
     return [gpu.uuid for gpu in Gpus(os.environ).sample()]
 
 
+def up_to_two_ranks():
+    """A lone GPU can still run NCCL and the sharding libraries, with one rank."""
+    return min(2, len(visible_cards())) if ON_GPU in os.environ else 2
+
+
 @contextlib.contextmanager
 def own_cards():
     """The variables that give a command simulated cards which nothing else uses."""

@@ -60,8 +60,9 @@ class SavedLoop:
 
     def mark_draws(self, random: dict[str, Any]) -> None:
         """The other ranks can save for one that is killed only if each has the whole model."""
-        if self.status.world > 1 and not self.strategy.sharded:
-            draw_marks_of(self.worker, self.status.rank).add(random)
+        if self.status.world > 1 and not self.strategy.sharded and "resume" in self.can:
+            with self.worker.guard("saving"):
+                draw_marks_of(self.worker, self.status.rank).add(random)
 
     def hooks_begin(self) -> None:
         """A resume from the state that was last noted would run them again, so it needs the values that they find."""

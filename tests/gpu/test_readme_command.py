@@ -1,4 +1,4 @@
-"""The README's DeepSpeed command on two cards, with one long sample at a chosen rank and step."""
+"""The README's DeepSpeed command on two cards or one, with one long sample at a chosen rank and step."""
 
 import json
 import os
@@ -9,11 +9,11 @@ import shlex
 import pytest
 
 from safelaunch.core.records import Failure, Training
-from tests.harness import ON_GPU, ROOT, WITHOUT_SPILL, guarded_words, launch_words, run_command
+from tests.harness import ON_GPU, ROOT, WITHOUT_SPILL, guarded_words, launch_words, run_command, up_to_two_ranks
 
-pytestmark = [pytest.mark.gpu, pytest.mark.two_ranks]
+pytestmark = pytest.mark.gpu
 
-STEPS, RANKS, BATCH = 3, 2, 8
+STEPS, RANKS, BATCH = 3, up_to_two_ranks(), 8
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -58,6 +58,7 @@ def losses(run):
 def check(jobs, model, length, mib, rank, step, *sets):
     from safetensors.torch import load_file
 
+    rank %= RANKS
     data = samples(jobs.folder / "samples.txt", length, rank, step)
     arguments = readme_arguments(model=model, data=data, logging_steps=1, num_train_epochs=1, disable_tqdm=True)
     is_simulated = os.environ[ON_GPU] == "sim"

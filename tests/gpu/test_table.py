@@ -3,27 +3,29 @@
 import pytest
 
 from safelaunch.core.records import Failure, Lossy, Training
+from tests.harness import up_to_two_ranks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.without_spill]
 
 TWO = {"ranks": 2, "launcher": "torchrun"}
+SHARDED = {**TWO, "ranks": up_to_two_ranks()}
 ZERO_3 = {"stage": 3, "stage3_param_persistence_threshold": 100}
 # The script, its options, and the parallelism that it must turn out to have.
 LOOPS = {
     "trainer": ("trainer_job", {}, "single"),
     "trainer_ddp": ("trainer_job", TWO, "ddp"),
-    "trainer_zero1": ("trainer_job", {**TWO, "zero": {"stage": 1}}, "zero1"),
-    "trainer_zero2": ("trainer_job", {**TWO, "zero": {"stage": 2}}, "zero2"),
-    "trainer_zero3": ("trainer_job", {**TWO, "zero": ZERO_3}, "zero3"),
-    "trainer_fsdp1": ("trainer_job", {**TWO, "fsdp": 1}, "fsdp"),
-    "trainer_fsdp2": ("trainer_job", {**TWO, "fsdp": 2}, "fsdp"),
+    "trainer_zero1": ("trainer_job", {**SHARDED, "zero": {"stage": 1}}, "zero1"),
+    "trainer_zero2": ("trainer_job", {**SHARDED, "zero": {"stage": 2}}, "zero2"),
+    "trainer_zero3": ("trainer_job", {**SHARDED, "zero": ZERO_3}, "zero3"),
+    "trainer_fsdp1": ("trainer_job", {**SHARDED, "fsdp": 1}, "fsdp"),
+    "trainer_fsdp2": ("trainer_job", {**SHARDED, "fsdp": 2}, "fsdp"),
     "handwritten": ("loop_job", {}, "single"),
     "handwritten_ddp": ("loop_job", {**TWO, "on": "ddp"}, "ddp"),
     "handwritten_accelerate": ("loop_job", {**TWO, "on": "accelerate"}, "ddp"),
-    "handwritten_zero2": ("loop_job", {**TWO, "on": "deepspeed", "zero": {"stage": 2}}, "zero2"),
-    "handwritten_zero3": ("loop_job", {**TWO, "on": "deepspeed", "zero": ZERO_3}, "zero3"),
-    "handwritten_fsdp1": ("loop_job", {**TWO, "on": "accelerate", "fsdp": 1}, "fsdp"),
-    "handwritten_fsdp2": ("loop_job", {**TWO, "on": "accelerate", "fsdp": 2}, "fsdp"),
+    "handwritten_zero2": ("loop_job", {**SHARDED, "on": "deepspeed", "zero": {"stage": 2}}, "zero2"),
+    "handwritten_zero3": ("loop_job", {**SHARDED, "on": "deepspeed", "zero": ZERO_3}, "zero3"),
+    "handwritten_fsdp1": ("loop_job", {**SHARDED, "on": "accelerate", "fsdp": 1}, "fsdp"),
+    "handwritten_fsdp2": ("loop_job", {**SHARDED, "on": "accelerate", "fsdp": 2}, "fsdp"),
     "lightning": ("lightning_job", {}, "single"),
     "lightning_ddp": ("lightning_job", {**TWO, "arguments": {"strategy": "ddp"}}, "ddp"),
     "composer": ("composer_job", {}, "single"),

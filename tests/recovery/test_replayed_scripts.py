@@ -250,3 +250,36 @@ def test_a_loss_in_a_librarys_tensor_class_is_followed_like_any_other(jobs, kept
         run.said
     )
     assert (run.folder / "result").read_text() == (roomy.folder / "result").read_text()
+
+
+CACHING = """
+import os, torch
+from pathlib import Path
+class Detector(torch.nn.Linear):
+    levels = None
+    def forward(self, x):
+        self.levels = self.levels or torch.finfo(x.dtype)
+        self.anchors = [torch.ones(4)]
+        return super().forward(x + self.anchors[0] + self.levels.eps)
+torch.manual_seed(0)
+model = Detector(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in range(8):
+    if step == 5 and os.environ.get("FAULT") and not Path("failed").exists():
+        Path("failed").touch()
+        torch.empty(2**46, dtype=torch.uint8)
+    model(torch.ones(2, 4) * step).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+Path("result").write_text(repr(model.weight.tolist()))
+"""
+
+
+def test_an_object_that_only_the_first_forward_makes_need_not_be_saved(jobs):
+    """As in torchvision's detectors, which also set another attribute in each forward."""
+    script = jobs.folder / "caching.py"
+    script.write_text(CACHING)
+    words = [PYTHON, str(script)]
+    run, roomy = run_command(jobs.fresh(), [*guarded_words(), *words], FAULT="1"), run_command(jobs.fresh(), words)
+    assert (run.status, run.report["fidelity"], run.records(Training)[-1].step) == (0, "identical", 5), run.said
+    assert (run.folder / "result").read_text() == (roomy.folder / "result").read_text()

@@ -34,7 +34,7 @@ class TraceWatch:
         self.changed: set[str] = set()  # all of both kinds
         self.bypass: str | None = None  # how results leave a forward beside its outputs
         self.iterator: str | None = None  # that a pass can reach
-        self.recur = False  # what only the first pass changes is a cache
+        self.recurring: set[str] = set()  # of those; what only the first pass changes is a cache
         self.written: str | None = None  # a weight or a large buffer that passes write to
         self._writes = False  # they do so to any tensor that `BufferCopies` cannot put back
         self._passes = 0
@@ -47,6 +47,10 @@ class TraceWatch:
     @property
     def are_lasting(self) -> bool:
         return bool(self.changed or self._writes or self.iterator)
+
+    @property
+    def recur(self) -> bool:
+        return bool(self.recurring)
 
     def begin(self, inputs: Any, *, is_large: bool) -> None:
         self._passes, self.before, self._around = self._passes + 1, None, None
@@ -110,7 +114,7 @@ class TraceWatch:
                 self.changed.update(place.path(key) for place, key in found)
                 other = next((place.path(key) for place, key in found if not place.is_attribute), None)
                 self.other = other or (self.other if self.recur else None)
-                self.recur |= bool(found) and self._passes > 1
+                self.recurring.update(place.path(key) for place, key in found if self._passes > 1)
                 if self._passes > 1 and not self._site.strategy.sharded:
                     self._note_writes(self.before.written_tensors())
 
@@ -130,7 +134,7 @@ class TraceWatch:
         found = {name: place.read().get(key) for name, (place, key) in self.attributes.items()}
         for name, value in list(found.items()):
             if not all(type(each) in SCALARS or torch.is_tensor(each) for each in tree_leaves(value)):
-                self.other = name if self.recur else self.other
+                self.other = name if name in self.recurring else self.other
                 del found[name]
         return tree_map_only(torch.Tensor, torch.detach, found)
 
