@@ -283,3 +283,40 @@ def test_an_object_that_only_the_first_forward_makes_need_not_be_saved(jobs):
     run, roomy = run_command(jobs.fresh(), [*guarded_words(), *words], FAULT="1"), run_command(jobs.fresh(), words)
     assert (run.status, run.report["fidelity"], run.records(Training)[-1].step) == (0, "identical", 5), run.said
     assert (run.folder / "result").read_text() == (roomy.folder / "result").read_text()
+
+
+GATHERING = """
+import os, sys, torch, deepspeed
+from pathlib import Path
+torch.manual_seed(0)
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+model = torch.nn.Linear(4, 4)
+zero = {"stage": 3, "reduce_bucket_size": 100, "stage3_gather_16bit_weights_on_model_save": True}
+config = {"train_batch_size": 2, "zero_optimization": zero}
+engine, optimizer, *_ = deepspeed.initialize(None, model, torch.optim.AdamW(model.parameters()), config=config)
+for step in range(8):
+    loss = engine(torch.ones(2, 4) * step).square().mean()
+    if step == 5 and os.environ.get("FAULT") and not Path("failed").exists():
+        Path("failed").touch()
+        torch.empty(2**46, dtype=torch.uint8)
+    engine.backward(loss)
+    engine.step()
+    if sys.argv[1] == "shrinks" and step >= 4:
+        with deepspeed.zero.GatheredParameters([model.weight], modifier_rank=0):
+            model.weight.data.mul_(0.9)
+    if step % 2 == 0:
+        engine.save_16bit_model(f"step-{step}")
+"""
+
+
+@rare
+@pytest.mark.cpu
+@pytest.mark.parametrize(("habit", "resumed_at"), [("exports", 5), ("shrinks", 0)])
+def test_an_export_under_zero_3_is_no_change_to_the_weights(jobs, habit, resumed_at):
+    script = jobs.folder / "gathering.py"
+    script.write_text(GATHERING)
+    words = [*launch_words("torchrun", 1), str(script), habit]
+    run, roomy = run_command(jobs.fresh(), [*guarded_words(), *words], FAULT="1"), run_command(jobs.fresh(), words)
+    assert (run.status, run.report["exact"], run.records(Training)[-1].step) == (0, True, resumed_at), run.output
+    mine, theirs = ([path.read_bytes() for path in sorted(each.folder.glob("step-*/*"))] for each in (run, roomy))
+    assert mine == theirs and len(mine) == 4

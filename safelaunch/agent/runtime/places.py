@@ -268,17 +268,17 @@ class Search:
             if own_code.is_own_module(value):
                 self.add(Place(name, vars(value), lambda key, held: not (key.startswith("__") or callable(held))), 2)
         elif (
-            is_own
-            or own_code.own_bases(kind)
-            or kind in _PLAIN
-            or (self._enters_stateful and (hasattr(kind, "state_dict") or self._holds_another_model(value)))
+            is_own or own_code.own_bases(kind) or kind in _PLAIN or (self._enters_stateful and self._is_stateful(value))
         ):
             self.add(Place(name, _attributes(value), _without_a_librarys(kind)), depth)
             self.enter(name, kind, depth)
 
-    def _holds_another_model(self, value: Any) -> bool:
-        held = _attributes(value).values()
-        return any(issubclass(type(each), nn.Module) and id(each) not in self._seen for each in held)
+    def _is_stateful(self, value: Any) -> bool:
+        """DeepSpeed's optimizers are not torch's, but a checkpoint holds them likewise."""
+        if type(value).__module__.startswith(_WRAPPERS):
+            return False
+        models = (each for each in _attributes(value).values() if issubclass(type(each), nn.Module))
+        return hasattr(type(value), "state_dict") or any(id(each) not in self._seen for each in models)
 
     def add(self, place: Place, depth: int = _DEPTH) -> None:
         if (values := place.read()) or not place.is_attribute:

@@ -17,7 +17,7 @@ from safelaunch.agent.adapters.handwritten.own_writes import WeightWatch
 from safelaunch.agent.adapters.handwritten.replay import Replay
 from safelaunch.agent.adapters.handwritten.totals import Place, Totals
 from safelaunch.agent.checkpoint import loop_state, tensors
-from safelaunch.agent.runtime import anatomy, buffers, modes, operators, peers, rng, tier
+from safelaunch.agent.runtime import anatomy, buffers, modes, operators, peers, rng, tier, traces
 from safelaunch.agent.step import outputs
 from safelaunch.core.records import Lossy
 
@@ -40,6 +40,7 @@ class Arrival:
         self._totals = Totals(self.saved, replay.followers)
         self._watching: WeightWatch | None = None  # from the arrival to the point of the save, or to the next update
         self._moments: str | None = None  # of the optimizers' state, for as long
+        self._shards: list[str] = []  # the sums of a sharded model's weights, as they were loaded
         is_late = self.receipt.notes.get("late")
         self._saved_in = self.saved.get("stretch", BORDER if is_late else None)  # of the next step
 
@@ -74,9 +75,14 @@ class Arrival:
             self.made_up.on_write = self._note_write
             self._watching = None if self._saved_in == IN_STEP else self._watch(by_value=False)
         self._moments = None if loop.strategy.sharded else tensors.state_digest(loop.strategy.optimizers)
+        self._shards = self._sums_of_shards()
         modes.add(self.made_up)
         self.worker.enter(None)
         return later
+
+    def _sums_of_shards(self) -> list[str]:
+        strategy = self.loop.strategy
+        return list(map(traces.total, strategy.weights())) if strategy.sharded else []
 
     def _take_attributes(self, saved: dict[str, Any]) -> None:
         """A rank that was killed has got its own numbers back in the replay. Any other value is the other rank's."""
@@ -104,7 +110,7 @@ class Arrival:
         marks = filter(None, map(made_up.mark_of, map(anatomy.local, self._saved_as_they_were())))
         stretches = {stretch for mark in marks for stretch in mark.stretches}
         self._writes_weights |= bool(stretches)
-        if self._saved_in in stretches or (stretches and strategy.sharded):
+        if self._saved_in in stretches:
             self._lack(_OWN_WRITES)
         made_up.forget([*map(anatomy.local, self._weights), *self._frozen])
         made_up.forget(each.grad for each in strategy.parameters)
@@ -180,6 +186,8 @@ class Arrival:
         self.look_at_weights()
         self._moments = self._moments if stretch <= (self._saved_in or AFTER_UPDATE) else None
         if self._saved_in == IN_STEP or (stretch != IN_STEP and self._saved_in not in (None, AFTER_UPDATE)):
+            if self._shards != self._sums_of_shards():  # they cannot be loaded alone; an export writes the same values
+                self._lack(_OWN_WRITES)
             if self._writes_weights or self._saved_in == BORDER:  # its first write may have come only now
                 self.loop.strategy.load_weights(Path(self.receipt.path))
             now = self._followers.find(followers.stack(threading.get_ident()))
