@@ -88,7 +88,7 @@ class _Climber:
         self.shape = failure.shape
         self.taken: list[Setting] = []
         self.is_lossy = self.before.lossy
-        self.ceiling = math.inf
+        self.ceiling, self.exact_relief = math.inf, 0.0  # the lightest exact demand, and the relief that was too little
         self.room = self.held.room
         self.take_allocator()
 
@@ -130,7 +130,7 @@ class _Climber:
 
     def lossy(self) -> bool:
         if self.shape and not self.is_lossy:
-            self.ceiling = self.demand(self.treatment())
+            self.ceiling, self.exact_relief = self.demand(self.treatment()), self.relief()
         for rung in self.policy.ladder:
             self.taken += [setting for setting in self.settings(lossy=True) if setting.rung == rung]
             self.is_lossy |= rung == "max_length" or (rung == "micro_batch" and self.policy.lossy_split)
@@ -202,10 +202,15 @@ class _Climber:
             aim = max(aim, min(cost.demand(self.failure.fitted, Treatment(), blank, self.policy), 0.9 * failed))
         if earlier and earlier.appetite == blank.appetite:
             failed = min(failed, earlier.failed)
-        gain = self.gain()
-        if any(setting.key == "allocator" for setting in self.taken):
-            gain += self.held.slack if self.failure.diagnosis.cause == "fragmentation" else 1
-        return replace(blank, aim=aim + MARGIN * gain, failed=min(failed, self.ceiling) + gain)
+        relief = self.relief()
+        failed = min(failed + relief, self.ceiling + (relief - self.exact_relief))
+        return replace(blank, aim=aim + MARGIN * relief, failed=failed)
+
+    def relief(self) -> float:
+        """The allocator's setting may make just the difference."""
+        if all(setting.key != "allocator" for setting in self.taken):
+            return self.gain()
+        return self.gain() + (self.held.slack if self.failure.diagnosis.cause == "fragmentation" else 1)
 
     def treatment(self) -> Treatment:
         assert self.shape

@@ -131,7 +131,7 @@ _TABLE = (
         "offload",
         "keep activations, optimizer state and weights on {below}",
         "activations offloaded",
-        Switch(2.0, lambda a, _: replace(a, activations=0.1 * a.activations), 1.2, splinters=True),
+        Switch(2.0, lambda a, _: replace(a, activations=0.1 * a.activations), 1.2, splinters=True, in_evaluation=False),
         tuple(
             Setting(cast(Capability, key), f"offloading the {what}", saving, slowdown, in_place=True, spills=True)
             for key, what, saving, slowdown in (

@@ -85,6 +85,12 @@ def test_a_lossy_rung_needs_evidence(certain, action):
     assert decision.remedies.lossy == certain
 
 
+def test_a_hopeless_batch_gets_the_lossy_split_though_the_allocator_is_still_to_try():
+    hopeless = failure(Shape(512, 1024), can=("allocator", "lossy_split"), remedies=Remedies())
+    decision = climb(hopeless, Policy(), in_place=False)
+    assert (decision.action, decision.remedies.lossy, "micro_batch" in decision.rungs) == ("relaunch", True, True)
+
+
 def test_max_slowdown_rules_out_what_is_too_slow():
     policy = Policy(max_slowdown=1.2, ladder=("checkpointing",))
     assert climb(failure(Shape(1, 8192)), policy, in_place=False).action == "give_up"

@@ -74,6 +74,7 @@ class Model(nn.Module):
                 ids["seen"] = ids["words"] % 3
             ids, targets = ids["words"], ids["wanted"]
         ids, targets = (each.T if has("time_first") else each for each in (ids, targets))
+        assert not has("checked_input") or ids.min() >= 0
         x = self.embed(ids) + self.carried.to(ids.device)
         if self.training:
             calls, self.seen = calls + has("global_counter"), self.seen + has("counter")

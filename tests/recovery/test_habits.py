@@ -39,6 +39,14 @@ def test_logits_that_are_read_after_the_optimizers_step_are_those_of_the_forward
 
 
 @rare
+def test_what_the_model_reads_as_it_makes_those_logits_is_not_missed_in_a_replay(jobs):
+    options = {**CROWDED, "faults": hog("after", 4)}
+    run, roomy = jobs.pair("habits_job", ONLY_SPLIT, habits=["late_logits", "checked_input"], **options)
+    run.assert_same_as(roomy, starts=2, no_step_twice=False)
+    assert "micro_batch" in run.rungs and run.records(Training)[-1].step > 3, run.said
+
+
+@rare
 @pytest.mark.parametrize("habit", ["attribute", "global_list", "carried_state", "data_write", "clipping_hook"])
 def test_a_split_that_trains_something_else_is_the_last_resort_and_says_so(jobs, habit):
     run = jobs.guarded("habits_job", ONLY_SPLIT, habits=[habit], **CROWDED)

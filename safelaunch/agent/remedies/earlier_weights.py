@@ -49,7 +49,7 @@ class Claim:
     @contextlib.contextmanager
     def honoured(self) -> Iterator[None]:
         """The module gets copies in the place of its weights, since those may be saved at any moment."""
-        with self.as_then(), contextlib.ExitStack() as stack:
+        with self.site.status.in_model(), self.as_then(), contextlib.ExitStack() as stack:
             if self.is_overtaken:
                 earlier_weights_of(self.site.worker).has_read_late = True
                 self._put_in_place(stack)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -56,3 +57,4 @@ class Status:
     swing: float = 0.0  # the bytes that the largest pass so far is predicted to take
     to_read: Sequence[Host] = ()  # the memories, if the next backward is to begin with a reading of them
     is_unsure: bool = True  # of the room that the optimizer will find
+    in_model: Callable[[], AbstractContextManager[Any]] = nullcontext  # around a call that the script has not made

@@ -28,6 +28,7 @@ from safelaunch.agent.checkpoint.past import Draft, Save
 from safelaunch.agent.loop import Loop
 from safelaunch.agent.remedies import half_weights
 from safelaunch.agent.runtime import rng
+from safelaunch.agent.runtime.patching import replaced
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.agent.step import outputs
 from safelaunch.agent.step.inference import Inference
@@ -71,6 +72,7 @@ class HandwrittenLoop(Loop):
         self.thread = threading.get_ident()
         self._after_replay = contextlib.ExitStack()
         self.status.reads_batch_later = True
+        self.status.in_model = lambda: replaced(readings.now, "in_charge", None)
         self.can.offer("split_reruns", unless=self.opaque)
         is_wrapped = strategy.name != "single" or len(strategy.memories) > 1
         if is_wrapped or any(scaler.is_enabled() for scaler in seen.alive(torch.amp.GradScaler)):
