@@ -34,7 +34,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     device = os.environ.get(ON_GPU)
-    others = {None: ("gpu", "sim"), "gpu": ("cpu", "sim"), "sim": ("cpu",)}[device]
+    others = {None: ("gpu", "sim"), "gpu": ("cpu", "sim"), "sim": ("cpu", "real")}[device]
     for item in items:
         if "jobs" in item.fixturenames:
             item.add_marker(pytest.mark.job)

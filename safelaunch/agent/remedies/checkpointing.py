@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from safelaunch.agent.remedies import Site, second_runs
 from safelaunch.agent.remedies.surroundings import Surroundings
-from safelaunch.agent.runtime import buffers, places
+from safelaunch.agent.runtime import buffers, places, rng
 from safelaunch.agent.runtime.patching import wrapped
 from safelaunch.agent.runtime.traces import Variables
 
@@ -56,8 +56,10 @@ def recomputed(
         with first.as_then(), buffers.kept(within):
             return function(*inputs[:count])
 
+    cards = set() if within is None else _cards(within)
+    rng.tie_cudnn(cards)
     # torch keeps the random state only of the cards that the positional arguments are on.
-    args = (*args, *(torch.empty(0, device=card) for card in (() if within is None else _cards(within))))
+    args = (*args, *(torch.empty(0, device=card) for card in cards))
     # Not reentrant: that form trains nothing behind frozen inputs, and is wrong under DDP. A sharded weight changes
     # its shape between the two runs. The second must stop early, or it would put away the weight that backward is at.
     with set_checkpoint_early_stop(True):

@@ -38,7 +38,8 @@ class Sandbox(TorchDispatchMode):
             if operation is aten.bernoulli_.float:
                 return args[0].fill_(1)
             return args[0] / (1 - args[1]), torch.ones_like(args[0], dtype=torch.bool)
-        if (place := _place_of(operation, "dropout_p")) is not None:  # in a fused attention
+        # In a fused attention, or in cuDNN's recurrent layers.
+        if (place := _place_of(operation, "dropout_p") or _place_of(operation, "dropout")) is not None:
             args = tuple(0.0 if index == place else value for index, value in enumerate(args))
             kwargs.pop("dropout_p", None)
         place = 1 if operation in _COMPARISONS else _place_of(operation, "ignore_index")

@@ -77,6 +77,19 @@ def rewinder(where: torch.device) -> Callable[[], Any]:
     return functools.partial(generator.set_state, generator.get_state())
 
 
+def tie_cudnn(cards: Iterable[torch.device]) -> None:
+    """cuDNN's recurrent layers drop out by a state of their own, which torch seeds anew whenever a generator is set.
+
+    So a run that is to be repeated has to begin with that too."""
+    for card in cards:
+        torch.cuda.set_rng_state(torch.cuda.get_rng_state(card), card)
+
+
+def has_cudnn_dropout(model: torch.nn.Module) -> bool:
+    layers = (each for each in model.modules() if isinstance(each, torch.nn.RNNBase))
+    return any(each.training and each.dropout and next(each.parameters()).is_cuda for each in layers)
+
+
 def note_origins() -> None:
     _rank[:] = identity.place()[:1]
     state = capture()

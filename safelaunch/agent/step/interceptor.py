@@ -11,7 +11,7 @@ import torch
 
 from safelaunch.agent.remedies import allocator
 from safelaunch.agent.remedies.stand_in import StandIn, made_real
-from safelaunch.agent.runtime import gradients, graph
+from safelaunch.agent.runtime import gradients, graph, rng
 from safelaunch.agent.runtime.batch import Batch, as_batch, call
 from safelaunch.agent.runtime.patching import replaced, wrapped
 from safelaunch.agent.runtime.places import is_the_scripts
@@ -307,7 +307,9 @@ class _Backward(Pass):
         is_known = not finished or (not backward.state.reentered and self.strategy.can_tell_finished(self._before))
         self._redoable = self._redoable and is_known and not gradients.are_consumed_in_backward(parameters)
         self._done |= finished
-        if self._redoable and last.has_drawn and not all(map(last.interceptor.is_loss, last.arrived.values())):
-            self.planner.withheld |= {"micro_batch", "max_length"}  # they belong to the dropout of the whole batch
+        if self._redoable and not all(map(last.interceptor.is_loss, last.arrived.values())):
+            # These gradients belong to the dropout of the whole batch.
+            self._redoable = not rng.has_cudnn_dropout(self.strategy.model)
+            self.planner.withheld |= {"micro_batch", "max_length"} if last.has_drawn and self._redoable else set()
         with torch.autocast(*last.autocast):
             yield self._redoable

@@ -34,6 +34,7 @@ class _Owed(Split):
         self.leaves: dict[int, torch.Tensor] = {}
 
     def gather(self, run: Callable[[Any], Any], wanted: Callable[[int], bool]) -> list[Any]:
+        rng.tie_cudnn(each.where for each in self.strategy.memories if each.name == "cuda")
         self.random, self.run = rng.capture(), as_now(run, self.strategy.memory.name)
         with torch.no_grad():
             joined = super().gather(run, wanted)
