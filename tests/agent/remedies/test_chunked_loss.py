@@ -16,6 +16,7 @@ from tests.jobs.losses import Whole
 
 torch.manual_seed(0)
 HEAD, HIDDEN = nn.Linear(8, 50), torch.randn(3, 11, 8, requires_grad=True)
+STATUS = SimpleNamespace(in_model=contextlib.nullcontext)
 LABELS = torch.randint(50, (3, 11)).masked_fill(torch.rand(3, 11) < 0.3, -100)
 
 
@@ -24,7 +25,7 @@ def chunking():
     """The 33 tokens make three chunks."""
     declined = []
     strategy = SimpleNamespace(lockstep=False, sharded=False, hold=lambda module: None, gathered=contextlib.nullcontext)
-    with chunked_loss.applied(Site(None, None, strategy, None, [], HEAD, 33, decline=declined.append)):
+    with chunked_loss.applied(Site(None, STATUS, strategy, None, [], HEAD, 33, decline=declined.append)):
         yield declined
 
 
@@ -194,7 +195,7 @@ def test_a_loss_outside_a_model_that_fsdp_shards_again_after_its_forward(mesh):
     model = fully_shard(copy.deepcopy(plain), mesh=mesh, reshard_after_forward=True)
     strategy = SimpleNamespace(lockstep=True, sharded=True, hold=lambda module: None, _outer=model)
     strategy.gathered = lambda module: FsdpStrategy.gathered(strategy, module)
-    site, loss_of = Site(None, None, strategy, None, [], model[1], 33, decline=lambda why: None), CHUNKED["summed"]
+    site, loss_of = Site(None, STATUS, strategy, None, [], model[1], 33, decline=lambda why: None), CHUNKED["summed"]
     with chunked_loss.applied(site), torch.no_grad():
         torch.testing.assert_close(loss_of(model(HIDDEN.detach())), loss_of(plain(HIDDEN)))
     assert hasattr(model[1].weight, "full_tensor")
@@ -216,7 +217,7 @@ def test_logits_that_are_read_later_come_from_the_head_as_it_was_switched():
     head = Switched(8, 50)
     strategy = SimpleNamespace(lockstep=False, sharded=False, hold=id, gathered=contextlib.nullcontext)
     true = head(HIDDEN)
-    with chunked_loss.applied(Site(None, None, strategy, None, [], head, 33, decline=id)):
+    with chunked_loss.applied(Site(None, STATUS, strategy, None, [], head, 33, decline=id)):
         logits = head(HIDDEN)
         loss = cross_entropy(logits.view(-1, 50), LABELS.view(-1))
     head.is_on = False
