@@ -242,6 +242,8 @@ for epoch in range(chosen.epochs):
                 model.backward(loss)
                 if chosen.habit == "clips":
                     nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
+                if chosen.habit == "discards" and step == 1:
+                    model.zero_grad()
                 model.step()
                 if chosen.habit == "clamps":
                     plain.head.weight.data.clamp_(-0.01, 0.01)

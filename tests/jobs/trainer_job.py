@@ -15,7 +15,7 @@ chosen = common.options(
     lora=False, zero=None, fsdp=False, loss=None, lisa=0, evaluate=None, stream=False, shuffle=False, arguments={},
     pretrained=False, quantised=False, resumes=False, resume_from=None, shared=False, spread=False,
     anneals=False, redraws=False, mixes=False, twice=False, rewinds=False, centres=False, counts=False, renames=False,
-    swaps=False, routes=False, steers=False, warms=False, holds_groups=False,
+    swaps=False, routes=False, steers=False, warms=False, holds_groups=False, exports=False,
 )  # fmt: skip
 
 
@@ -291,6 +291,8 @@ if args.load_best_model_at_end:  # as the next fold of a cross-validation would
     best = Path(trainer.state.best_model_checkpoint, "model.safetensors")
     safetensors.torch.save_file({name: 0 * each for name, each in safetensors.torch.load_file(best).items()}, best)
 common.fault(chosen, "export", 0)
+if chosen.exports:
+    trainer.save_model(f"{chosen.out}/export")
 engine, loader = trainer.model_wrapped if zero else None, trainer.callback_handler.train_dataloader
 common.note(
     chosen,

@@ -79,6 +79,7 @@ def test_weights_that_fsdp1_ignores_are_resumed_too(jobs):
     ("habit", "said"),
     [
         ("clears", []),
+        ("discards", [Unverified]),
         ("thaws", [Lossy]),
         ("clips", [Unverified]),
         ("clamps", [Lossy]),

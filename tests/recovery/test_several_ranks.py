@@ -109,6 +109,18 @@ def test_a_job_that_was_moved_to_stage_3_is_in_doubt_if_its_own_code_reads_the_w
 
 
 @pytest.mark.variation
+def test_a_job_that_was_moved_to_stage_3_exports_its_model(jobs):
+    from safetensors.torch import load_file
+
+    options = {"zero": {"stage": 2}, "steps": 2, "layers": 2, "ranks": 2, "launcher": "torchrun", "exports": True}
+    run = jobs.planned("trainer_job", Remedies({"zero_stage_3": True}), **options)
+    assert (run.status, run.records(Training)[0].parallelism) == (0, "zero3"), run.output[-4000:]
+    roomy = jobs.roomy("trainer_job", **options)
+    mine, theirs = (load_file(each.folder / "out/export/model.safetensors") for each in (run, roomy))
+    assert mine.keys() == theirs.keys() and all(mine[name].allclose(theirs[name], atol=1e-6) for name in mine)
+
+
+@pytest.mark.variation
 @pytest.mark.parametrize("sharding", [{"zero": {"stage": 2}}, {"fsdp": 2}], ids=["zero2", "fsdp"])
 def test_a_sharded_batch_whose_parts_use_different_weights_is_not_split(jobs, sharding):
     options = {**LONG, "batch": 2, "long": {"9": 1024}, "room": 120, **sharding}

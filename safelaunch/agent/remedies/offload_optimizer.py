@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from safelaunch.agent.remedies import Site, allocator
 from safelaunch.agent.runtime import anatomy, tier
+from safelaunch.agent.runtime.patching import wrap
 from safelaunch.agent.runtime.worker import Worker
 
 
@@ -20,7 +22,8 @@ def steps_one_by_one(optimizer: Any) -> bool:
 
 
 def obstacle(site: Site) -> str | None:
-    is_whole = not all(map(steps_one_by_one, site.strategy.optimizers))
+    optimizers = site.strategy.optimizers
+    is_whole = not all(map(steps_one_by_one, optimizers)) or anatomy.steps_a_weight_twice(optimizers)
     return "the optimizer cannot step one parameter at a time" if is_whole else None
 
 
@@ -63,9 +66,16 @@ class StateOffload:
         self.everything = False
         self._hidden: list[list[Any]] = []
         load_below(worker, optimizer)
-        optimizer.register_step_pre_hook(self.before_step)
+        self._hook = optimizer.register_step_pre_hook(self.before_step)
+        wrap(optimizer, "register_step_pre_hook", self._register_ahead)
         last = optimizer.register_step_post_hook(self.after_step)
         optimizer._optimizer_step_post_hooks.move_to_end(last.id, last=False)  # the others see all parameters
+
+    def _register_ahead(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Our hook makes the step, so it stays the last."""
+        handle = original(*args, **kwargs)
+        self.optimizer._optimizer_step_pre_hooks.move_to_end(self._hook.id)
+        return handle
 
     def sweep(self) -> None:
         for parameter in self.optimizer.state:

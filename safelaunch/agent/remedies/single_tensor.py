@@ -13,6 +13,8 @@ from safelaunch.agent.runtime import anatomy
 
 
 def obstacle(site: Site) -> str | None:
+    if anatomy.steps_a_weight_twice(site.strategy.optimizers):
+        return "the optimizer lists a weight twice"
     makes_them = site.strategy.memory.name == "cuda" and groups(site.strategy.optimizers)
     return None if makes_them else "the optimizer makes no temporaries for a whole group"
 

@@ -14,6 +14,8 @@ from safelaunch.agent.runtime.worker import Worker
 from safelaunch.core.records import Lossy
 
 _ON_ITS_BEHALF = ("torch.", "timm.")
+_READS = "the script looks at the gradients, as it would to clip them, and ZeRO has taken them away"
+_CLEARS = "the script clears or sets gradients before their step, and ZeRO still counts the old ones"
 
 
 class Habits:
@@ -26,6 +28,7 @@ class Habits:
         self._trained = [each for each in parameters if each.requires_grad]
         # In half precision DeepSpeed steps a copy at any stage.
         self._weights = [each for each in self._trained if each.dtype == torch.float32]
+        self.has_gradients = False  # between a backward and its step
         self.note_weights()
         groups = getattr(engine.optimizer, "bit16_groups", None) or engine.optimizer.fp16_groups
         if engine.gradient_clipping() and set(self._weights).difference(*groups):
@@ -33,19 +36,24 @@ class Habits:
         real: Any = torch.Tensor.grad
 
         def gradient(parameter: Any) -> Any:
-            self._note_read()
+            self._note_use(is_read=True)
             return real.__get__(parameter)
 
-        nn.Parameter.grad = property(gradient, real.__set__, real.__delete__)
+        def set_gradient(parameter: Any, value: Any) -> None:
+            self._note_use(is_read=False)
+            real.__set__(parameter, value)
 
-    def _note_read(self) -> None:
+        nn.Parameter.grad = property(gradient, set_gradient, real.__delete__)
+
+    def _note_use(self, *, is_read: bool) -> None:
         for frame, _ in traceback.walk_stack(sys._getframe(2)):
-            if frame.f_code.co_name in ("zero_grad", "_apply"):
+            name = frame.f_code.co_name
+            is_read &= name != "zero_grad"
+            if name == "_apply":
                 return
-            if not str(frame.f_globals.get("__name__")).startswith(_ON_ITS_BEHALF):
-                if own_code.is_own(frame.f_code.co_filename):
-                    detail = "the script looks at the gradients, as it would to clip them, and ZeRO has taken them away"
-                    self._worker.doubt(self._rung, detail)
+            if name != "zero_grad" and not str(frame.f_globals.get("__name__")).startswith(_ON_ITS_BEHALF):
+                if (is_read or self.has_gradients) and own_code.is_own(frame.f_code.co_filename):
+                    self._worker.doubt(self._rung, _READS if is_read else _CLEARS)
                 return
 
     def _totals_now(self) -> list[str]:

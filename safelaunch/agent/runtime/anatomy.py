@@ -106,3 +106,8 @@ def lasting_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
 def configs(model: nn.Module) -> list[Any]:
     found = (vars(module).get("config") for module in model.modules())
     return list({id(config): config for config in found if hasattr(config, "__dict__")}.values())
+
+
+def steps_a_weight_twice(optimizers: list[Any]) -> bool:
+    """As with a tied weight in two lists. For a whole group at once, that is not the same as two steps."""
+    return any(len(set(group["params"])) < len(group["params"]) for each in optimizers for group in each.param_groups)

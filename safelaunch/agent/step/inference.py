@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -52,6 +52,7 @@ class Inference:
         self._part_tokens: int | None = None
         self._batch_tokens = 0  # of the last call that spilled and drew no random numbers
         self._is_announced = True
+        self._dimensions = outputs.Dimensions()
         self._doubts: set[str] = set()  # that have been recorded
         self.has_helpers = False  # the call in hand runs code of the script's that no check sees
 
@@ -85,7 +86,8 @@ class Inference:
             rows = min(batch.rows, max(1, (self._part_tokens or batch.shape.tokens) // batch.length))
             try:
                 if rows < batch.rows and batch.is_splittable and not self._trace:
-                    return self._in_parts(module, run, batch, rows, join, draws)
+                    with self._refusing_errors():
+                        return self._in_parts(module, run, batch, rows, join, draws)
                 with peers.alone() if failure else contextlib.nullcontext():
                     result = run(batch.inputs)
                 if self.worker.is_spilling:
@@ -103,6 +105,19 @@ class Inference:
                     raise
             draws.rewind()
             memories[0].release()
+
+    @contextlib.contextmanager
+    def _refusing_errors(self) -> Iterator[None]:
+        """One that is the script's own comes again when the batch runs whole."""
+        try:
+            yield
+        except (_Unsplittable, peers.CollectiveInPass):
+            raise
+        except Exception as error:
+            interruptions.pass_on(error)
+            if failures.is_failed_allocation(error) or failures.recorded(error):
+                raise
+            self._refuse(f"a part has raised {error!r:.200}")
 
     def _watched(self, module: nn.Module, run: Callable[[Any], Any], inputs: Any) -> Any:
         """The first calls and the large ones show whether a call leaves traces, also when it is cut short."""
@@ -177,9 +192,10 @@ class Inference:
             if doubt and not self.worker.policy.lossy_split:
                 raise _Unsplittable(doubt)
             results += [run(batch.take(part)) for part in parts[1:]]
-        if len({len(outputs.leaves(each)) for each in results}) > 1:
+        found = [self._dimensions.leaves(result, len(part)) for result, part in zip(results, parts)]
+        if len(set(map(len, found))) > 1:
             raise _Unsplittable(_LISTED)
-        columns = zip(*map(outputs.leaves, results))
+        columns = zip(*found)
         whole = outputs.rebuilt(results[0], iter([_joined(pieces, parts, join) for pieces in columns]))
         if not self._is_announced:
             self._is_announced, figures = True, (Treatment(self._part_tokens), len(parts), rows)
@@ -212,15 +228,17 @@ class Inference:
             together, alone = (self._probe(module, functools.partial(run, batch.take(rows[-n:]))) for n in (2, 1))
         else:
             alone = run(batch.take(rows[-1:]))
-        if len(outputs.leaves(together)) != len(outputs.leaves(alone)):
+        together, alone = self._dimensions.leaves(together, len(rows)), self._dimensions.leaves(alone, 1)
+        if len(together) != len(alone):
             self._refuse(_LISTED)
-        tensors = [(a, b) for a, b in zip(*map(outputs.leaves, (together, alone))) if isinstance(a, torch.Tensor)]
+        tensors = [(a, b) for a, b in zip(together, alone) if isinstance(a, torch.Tensor)]
         if any(both.shape[:1] == one.shape[:1] for both, one in tensors):
             self._refuse(_NO_ROWS)
         error = max((_error(both[-len(one) :], one) for both, one in tensors), default=0)
         used = [*module.parameters(), *(both for both, _ in tensors)]
-        is_fine = all(each.element_size() > 2 and each.is_cpu for each in used) and not torch.is_autocast_enabled("cpu")
-        has_passed = error <= (checking.FINE if is_fine else checking.COARSE)
+        kind = "cuda" if any(each.is_cuda for each in used) else "cpu"
+        is_half = torch.is_autocast_enabled(kind) or any(each.element_size() <= 2 for each in used)
+        has_passed = error <= (checking.COARSE if is_half or device.uses_tf32(module, kind) else checking.FINE)
         self.worker.write(Checked(self._step, ("eval_batch",), min(error, 1e9), has_passed, evaluating=True))
         if not has_passed:
             if self._splits > 1:

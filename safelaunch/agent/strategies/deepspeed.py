@@ -41,6 +41,14 @@ def described(worker: Worker, config: dict[str, Any], parameters: list[Any], opt
     return zero.Job(config, *place, needs_gpu, count, width, factor, optimizer and type(optimizer).__name__)
 
 
+def shard_again(model: nn.Module) -> None:
+    """For a further training of weights that the last one has left whole."""
+    for parameter in model.parameters():
+        if partition := vars(parameter).pop("safelaunch_partition", None):
+            parameter.partition = partition  # type: ignore[attr-defined,unused-ignore]
+            partition(has_been_updated=True)
+
+
 def objects_kept(engine: Any) -> contextlib.AbstractContextManager[None]:
     return same_objects.kept([getattr(engine, "basic_optimizer", None)], [engine.lr_scheduler])
 
@@ -167,9 +175,10 @@ class ZeroStrategy(Strategy):
         sharded = [parameter for parameter in self.parameters if hasattr(parameter, "ds_id")]
         if "zero_stage_3" in self.worker.in_force and sharded:
             self.engine.optimizer.checkpoint_event_prologue()
+            self.engine.optimizer.parameter_offload.partition_all_parameters = nothing  # as each save asks for
             for parameter in sharded:
                 parameter.all_gather()
-                parameter.partition = nothing
+                parameter.safelaunch_partition, parameter.partition = parameter.partition, nothing
 
     def checkpoint_size(self) -> int:
         state = self._job().outlook()["optimizer"]

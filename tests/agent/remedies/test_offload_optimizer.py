@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+from safelaunch.agent.remedies import offload_optimizer, single_tensor
 from safelaunch.agent.remedies.offload_optimizer import StateOffload
 from safelaunch.agent.remedies.zero import adam_on_the_host
 from safelaunch.agent.runtime import tier
@@ -60,3 +61,22 @@ def test_the_stand_in_for_fused_adam_is_adam(decoupled):
     fused.step = lambda: adam_on_the_host(fused)
     train(other, fused, range(5))
     torch.testing.assert_close(list(other.parameters()), list(plain.parameters()))
+
+
+def test_a_hook_that_is_registered_later_still_comes_before_the_step(tmp_path):
+    models = twins()
+    optimizers = [torch.optim.AdamW(each.parameters(), 1e-2) for each in models]
+    StateOffload(types.SimpleNamespace(policy=Policy(offload_dir=str(tmp_path))), optimizers[1]).everything = True
+    for model, optimizer in zip(models, optimizers):
+        optimizer.register_step_pre_hook(lambda *_, model=model: nn.utils.clip_grad_value_(model.parameters(), 1e-3))
+        train(model, optimizer, range(4))
+    torch.testing.assert_close(*(list(each.parameters()) for each in models), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("remedy", [offload_optimizer, single_tensor])
+@pytest.mark.parametrize("times", [1, 2])
+def test_a_weight_that_is_listed_twice_is_not_stepped_in_turn(remedy, times):
+    optimizer = torch.optim.AdamW([nn.Parameter(torch.ones(2))] * times)
+    strategy = types.SimpleNamespace(optimizers=[optimizer], memory=types.SimpleNamespace(name="cuda"))
+    assert bool(remedy.obstacle(types.SimpleNamespace(strategy=strategy))) == (times == 2)

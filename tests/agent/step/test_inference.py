@@ -39,3 +39,23 @@ def test_a_list_with_an_item_for_each_row_comes_back_whole(worker_with, part_tok
 
 def test_a_table_beside_the_rows_is_not_repeated_for_each_part(call):
     assert call(lambda rows: (rows, torch.ones(8, 3)))[1].shape == (8, 3)
+
+
+@pytest.mark.parametrize("part_tokens", [6, 9])
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_result_that_is_squeezed_is_split_all_the_same(worker_with, part_tokens, width):
+    inference, sizes = Inference(worker_with(ladder=()), "a call"), []
+    inference._part_tokens = part_tokens
+
+    def score(rows):
+        sizes.append(len(rows))
+        return rows[:, :width].squeeze()
+
+    assert inference.run(torch.nn.Identity(), score, (ROWS,), {}).equal(ROWS[:, :width].squeeze())
+    assert max(sizes) < len(ROWS)
+
+
+def test_a_call_that_raises_for_a_part_runs_whole(call):
+    assert call(lambda rows: rows.view(4, 3)).equal(ROWS)
+    with pytest.raises(ZeroDivisionError):
+        call(lambda rows: 1 / 0)

@@ -22,7 +22,7 @@ from safelaunch.agent.remedies.zero_reads import EmptyReads
 from safelaunch.agent.runtime import measure
 from safelaunch.agent.runtime.patching import wrap
 from safelaunch.agent.runtime.worker import Worker
-from safelaunch.agent.strategies.deepspeed import ZeroStrategy, barrier, described
+from safelaunch.agent.strategies.deepspeed import ZeroStrategy, barrier, described, shard_again
 from safelaunch.core.records import Measured
 from safelaunch.core.zero import KEYS, stage_of
 from safelaunch.diagnosis import mistakes
@@ -38,6 +38,7 @@ def install(worker: Worker, module: Any) -> None:
         worker.enter("init")
         with worker.guard("DeepSpeed"):
             config, model = _config_of(call.arguments), call.arguments["model"]
+            shard_again(model)
             worker.point_out(mistakes.in_lora(worker.arguments, dict(model.named_parameters())))
             job = described(worker, config, list(model.parameters()), call.arguments.get("optimizer"))
             able = {key for key, reason in job.offers(unsaved=True).items() if not reason}
@@ -66,6 +67,8 @@ def install(worker: Worker, module: Any) -> None:
         return loop if isinstance(loop, Loop) and getattr(loop.strategy, "engine", None) is engine else None
 
     def backward(original: Callable[..., Any], engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+        if engine in moved:
+            moved[engine].has_gradients = True
         if isinstance(loop := loop_of(engine), EngineLoop):
             return loop.backward(lambda share: original(engine, share, *args, **kwargs), loss)
         return original(engine, loss, *args, **kwargs)
@@ -73,6 +76,8 @@ def install(worker: Worker, module: Any) -> None:
     def step(original: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
         """Under ZeRO, the optimizer's own hooks fire once for each group of parameters."""
         loop, is_offloaded = loop_of(engine), "offload_optimizer" in worker.settings
+        if engine in moved:
+            moved[engine].has_gradients = False
         if isinstance(loop, EngineLoop) and loop.replay:
             with loop.without_update():
                 original(engine, *args, **kwargs)
