@@ -90,14 +90,17 @@ class Comparison:
 
     def error(self, weights: Sequence[float]) -> float:
         """Of the parts under these weights, as a share of the truth."""
-        loss = sum(weight * part.loss for weight, part in zip(weights, self._parts) if weight)
-        errors = [self._in_outputs, abs(loss - self._truth.loss) / max(abs(self._truth.loss), _LEAST_LOSS)]
+        errors = [self._in_outputs, self.error_of_loss(weights)]
         gradient = sum(weight * each for weight, each in zip(weights, self._gradients) if weight)
         apart, sizes = (gradient - self._true).norm(dim=1), self._true.norm(dim=1).clamp(min=1e-150)
         if len(sizes):
             each = apart / sizes.clamp(min=self._small * float(sizes.square().mean().sqrt()))
             errors += [float(apart.norm() / sizes.norm()), float(each.max()) / _ONE_PARAMETER]
         return math.inf if math.isnan(sum(errors)) else max(errors)
+
+    def error_of_loss(self, weights: Sequence[float]) -> float:
+        loss = sum(weight * part.loss for weight, part in zip(weights, self._parts) if weight)
+        return abs(loss - self._truth.loss) / max(abs(self._truth.loss), _LEAST_LOSS)
 
     def wrong_number(self, weights: Sequence[float], tolerance: float) -> str | None:
         """One that the parts do not add up to. The joiner learns what it can, also for a split that is lossy."""

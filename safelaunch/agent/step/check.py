@@ -255,15 +255,18 @@ class Checker:
         if earlier and all(rule._replace(is_clamped=False) in rules for rule in (earlier.rule, *earlier.rivals)):
             rules = [earlier.rule, *earlier.rivals]
         rules += [rule._replace(is_clamped=True) for rule in rules if empty is not None and rule.input]
-        errors = {rule: comparison.error([rule.of(piece, rows) for rows in groups]) for rule in rules}
-        best = min(errors, key=errors.__getitem__)
+        weights = {rule: [rule.of(piece, rows) for rows in groups] for rule in rules}
+        errors = {rule: comparison.error(weights[rule]) for rule in rules}
+        # Where the gradients point elsewhere, the smallest weights come nearest. A lossy split needs the right scale.
+        to_scale = [rule for rule in rules if comparison.error_of_loss(weights[rule]) <= checking.COARSE]
+        best = min(to_scale or rules, key=errors.__getitem__)
         left = [rule for rule in rules if errors[rule] <= min(self._tolerance, 2 * errors[best] + checking.FINE / 10)]
         before = earlier.rivals if earlier and earlier.rule == best else {}
         rivals = {r: max(before.get(r, 0), weighting.distance(best, r, piece, groups)) for r in left if r != best}
         if comparison.is_known:
             self.planner.weighting = Weighting(best, whole.trims, None, rivals)
         against = self._known_obstacle() or self._traces_of_parts(truth, tried)
-        if name := comparison.wrong_number([best.of(piece, rows) for rows in groups], self._tolerance):
+        if name := comparison.wrong_number(weights[best], self._tolerance):
             against = against or f"`{name}` cannot be put together from the parts of a batch"
         return self._agreed(comparison, errors[best], against)
 

@@ -82,3 +82,13 @@ def test_an_input_that_happens_to_be_as_long_as_the_text_is_not_trimmed_with_it(
     bench = bench_of(loss)
     assert all(bench.treat(given(30)) for _ in range(4)) and bench.planner.weighting.trims
     assert bench.treat(given(40)) and not bench.planner.weighting.trims
+
+
+def test_a_split_that_fails_its_check_keeps_the_scale_of_the_loss(bench_of):
+    def loss(model, inputs):
+        pull = model.embed.weight.sum() * (1 if len(inputs["a"]) == 6 else -1)
+        return model(inputs).sum() / 77 + pull - pull.detach()
+
+    bench = bench_of(loss)
+    assert not bench.treat()
+    assert bench.planner.weighting.of(batch(), [0, 1]) == 1
