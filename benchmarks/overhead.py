@@ -16,7 +16,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests.harness import Jobs, environment, guarded_words, job_words, run_command
+from tests.harness import Jobs, environment, guarded_words, job_words, run_command, up_to_two_ranks
 
 STEPS = str(Path(__file__).with_name("healthy_steps"))
 CHILD = """
@@ -53,7 +53,8 @@ def measure() -> Iterator[tuple[str, str, str]]:
         yield steps(jobs, "Trainer", trainer=True)
         yield steps(jobs, "Trainer", trainer=True, lengths=(256, 256), layers=4, steps=400)
         yield steps(jobs, "hand-written loop")
-        yield steps(jobs, "hand-written loop under DDP", launcher="torchrun", ranks=2)
+        if up_to_two_ranks() == 2:
+            yield steps(jobs, "hand-written loop under DDP", launcher="torchrun", ranks=2)
 
         def output(front: list[str], script: str) -> float:
             words = [*front, sys.executable, "-c", script]

@@ -13,7 +13,15 @@ import torch
 from torch import nn
 
 from safelaunch import api
-from safelaunch.agent.adapters.handwritten import followers, model_numbers, obstacles, own_resume, readings, scalers
+from safelaunch.agent.adapters.handwritten import (
+    followers,
+    model_numbers,
+    obstacles,
+    other_calls,
+    own_resume,
+    readings,
+    scalers,
+)
 from safelaunch.agent.adapters.handwritten.arrival import Arrival
 from safelaunch.agent.adapters.handwritten.made_up import AFTER_UPDATE, BEFORE_FORWARD, BORDER, IN_STEP
 from safelaunch.agent.adapters.handwritten.outlines import Outlines
@@ -30,12 +38,9 @@ from safelaunch.agent.remedies import half_weights
 from safelaunch.agent.runtime import rng
 from safelaunch.agent.runtime.patching import replaced
 from safelaunch.agent.runtime.worker import Worker
-from safelaunch.agent.step import outputs
-from safelaunch.agent.step.inference import Inference
 from safelaunch.agent.step.interceptor import Interceptor
 from safelaunch.agent.step.replicas import ReplicaInterceptor
-from safelaunch.agent.strategies import innermost
-from safelaunch.core import checking, words
+from safelaunch.core import words
 from safelaunch.core.flags import read_option
 
 
@@ -262,12 +267,7 @@ class HandwrittenLoop(Loop):
         self.step_ended(self.status.step + 1)
 
     def stateful(self) -> list[Any]:
-        """An earlier loop's scheduler lives until a garbage collection, which comes at another time in a replay."""
-        seen = self.seen
-        schedulers = seen.alive(torch.optim.lr_scheduler.LRScheduler)
-        if seen.retired:
-            schedulers = [each for each in schedulers if innermost(each.optimizer) not in seen.retired]
-        return [*schedulers, *seen.alive(torch.amp.GradScaler)]
+        return self.seen.stateful()
 
     def in_loader(self) -> contextlib.AbstractContextManager[None]:
         return self.replay.draws.apart() if self.replay else contextlib.nullcontext()
@@ -307,7 +307,7 @@ class HandwrittenLoop(Loop):
         return batch
 
     def _intercept(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or self._inside or self._is_no_batch(args, kwargs):
+        if torch.compiler.is_compiling() or self._inside or other_calls.is_one(self, args, kwargs):
             return self.call(*args, **kwargs)
         self.thread = threading.get_ident()
         self.batch_begins()
@@ -352,23 +352,6 @@ class HandwrittenLoop(Loop):
         if self.readings:
             self.outlines.note_output(self.forwards, output)
         return output
-
-    def _is_no_batch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """The model is generating, or is being traced or transformed, or another loop has it in hand."""
-        traced = torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
-        captured = self.strategy.memory.name == "cuda" and torch.cuda.is_current_stream_capturing()
-        elsewhere = self.worker.loop is not self or self.worker.adopted or Inference.is_running
-        goes_on = kwargs.get("past_key_values") is not None or any(map(outputs.is_cache, (*args, *kwargs.values())))
-        if (goes_on or "past_key_values" in kwargs) and not (traced or elsewhere or self.status.uses_cache):
-            self._note_cache(goes_on)
-        return traced or captured or elsewhere or goes_on
-
-    def _note_cache(self, is_given: bool) -> None:
-        """A training batch that is split or recomputed returns None in its place, or an empty one."""
-        is_lost = bool(checking.suspects(self.training.planner.treatment))
-        self.status.uses_cache = is_given or is_lost
-        if is_lost:
-            self.worker.doubt("micro_batch", "the script may have gone on without the key-value cache of a batch")
 
     def run_backward(self, run: Callable[[], None], roots: Any, *, simple: bool) -> None:
         if self._updated:

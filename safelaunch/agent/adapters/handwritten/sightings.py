@@ -6,11 +6,13 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from safelaunch.agent.runtime import anatomy, device, tier
 from safelaunch.agent.runtime.rng import Draws, digest, sample
+from safelaunch.agent.strategies import innermost
 
 
 @dataclass
@@ -52,3 +54,10 @@ class Sightings:
 
     def alive(self, kind: type) -> list[Any]:
         return [found for reference in self.made if isinstance(found := reference(), kind)]
+
+    def stateful(self) -> list[Any]:
+        """An earlier loop's scheduler lives until a garbage collection, which comes at another time in a replay."""
+        schedulers = self.alive(torch.optim.lr_scheduler.LRScheduler)
+        if self.retired:
+            schedulers = [each for each in schedulers if innermost(each.optimizer) not in self.retired]
+        return [*schedulers, *self.alive(torch.amp.GradScaler)]
