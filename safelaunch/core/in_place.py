@@ -58,8 +58,12 @@ class Situation:
         """The script has its results already, so the batch cannot be run again."""
         return replace(self.after_check("micro_batch", why), action="relaunch")
 
-    def after_replay(self) -> Decision:
-        """One that could not vouch for itself would do no better next time."""
+    def after_replay(self, *, has_another: bool) -> Decision:
+        """One that could not vouch for itself would do no better next time, but for another checkpoint."""
+        if has_another:
+            return Decision(
+                "relaunch", "going back to an earlier step", self.stage, self.remedies, step=self.step
+            )
         remedies = replace(self.remedies, barred=(*self.remedies.barred, "resume"))
         return Decision("relaunch", "the loop cannot be resumed", self.stage, remedies, step=self.step)
 

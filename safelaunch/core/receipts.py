@@ -29,6 +29,11 @@ class Receipt:
     files: dict[str, tuple[int, ...]] = field(default_factory=dict)  # size and time, as this rank last saw them
     notes: dict[str, Any] = field(default_factory=dict)  # what the checkpoint's own format leaves out
 
+    @property
+    def is_tentative(self) -> bool:
+        """It was made in the middle of the script's own code, and only a replay shows whether it can be used."""
+        return bool(self.notes.get("is_tentative"))
+
 
 def sign(folder: RunFolder, receipt: Receipt) -> None:
     codec.store(_home(folder, receipt) / f"{receipt.rank}.json", receipt)
@@ -63,7 +68,11 @@ def signed(folder: RunFolder, loop: str = "*") -> list[list[Receipt]]:
         with interruptions.suppress(OSError, ValueError, TypeError):
             groups[path.parent].append(codec.load(Receipt, path))
     ranked = [sorted(group, key=lambda receipt: receipt.rank) for group in groups.values() if group]
-    return sorted(ranked, key=lambda group: (group[0].step, group[0].attempt, group[0].ours), reverse=True)
+    return sorted(ranked, key=lambda group: _age(group[0]), reverse=True)
+
+
+def _age(receipt: Receipt) -> tuple[int, ...]:
+    return receipt.step, receipt.attempt, receipt.ours, receipt.is_tentative
 
 
 def is_whole(group: list[Receipt]) -> bool:
@@ -93,16 +102,17 @@ def to_resume(folder: RunFolder, loop: str, attempt: int, rank: int) -> Receipt 
 
 
 def prune(folder: RunFolder, loop: str, store: Path) -> None:
-    """Only the newest whole checkpoint is ever resumed. Later ones may be in the making."""
+    """Keeps the newest whole checkpoint, and the newest that is not tentative. Later ones may be in the making."""
     groups = signed(folder, loop)
-    newest = next((group[0] for group in groups if is_whole(group)), None)
-    if newest is None:
+    whole = [group[0] for group in groups if is_whole(group)]
+    if not whole:
         return
-    for group in groups:
-        if group[0].step < newest.step and (group[0].ours or not Path(group[0].path).exists()):
-            withdraw(folder, group[0])
+    newest, certain = whole[0], next((each for each in whole if not each.is_tentative), whole[0])
+    for first in (group[0] for group in groups if group[0] is not certain):
+        if first.step < newest.step and (first.ours or not Path(first.path).exists()):
+            withdraw(folder, first)
     for path in store.glob(f"{loop}-*"):
-        if int(path.name.rpartition("-")[2]) < newest.step:
+        if int(path.name.rpartition("-")[2]) < newest.step and path != Path(certain.path):
             shutil.rmtree(path, ignore_errors=True)
 
 
@@ -145,7 +155,8 @@ class _Store:
 
 
 def _home(folder: RunFolder, receipt: Receipt) -> Path:
-    return folder.receipts / receipt.loop / f"{receipt.step}-{receipt.attempt}-{'ours' if receipt.ours else 'user'}"
+    kind = "tentative" if receipt.is_tentative else "ours" if receipt.ours else "user"
+    return folder.receipts / receipt.loop / f"{receipt.step}-{receipt.attempt}-{kind}"
 
 
 def _written(group: list[Receipt]) -> int:

@@ -65,8 +65,7 @@ def test_every_patched_name_is_listed():
 @pytest.mark.slow
 @pytest.mark.old_stack
 def test_the_installed_libraries_lack_none():
-    on_the_old_stack = "torch 2.6.0 has no torch._C._storage_Use_Count, so these are off: on-demand offloading"
-    assert set(interpreter.withdrawn(PYTHON, Policy(), environment())) <= {on_the_old_stack}
+    assert not interpreter.withdrawn(PYTHON, Policy(), environment())
 
 
 def test_a_release_below_the_range_is_only_watched(monkeypatch):

@@ -5,12 +5,12 @@ from safelaunch.core.folder import RunFolder
 from safelaunch.core.receipts import Receipt
 
 
-def save(folder, path, step, ranks, *, ours=True, loop="s.0", written=1):
+def save(folder, path, step, ranks, *, ours=True, loop="s.0", written=1, **notes):
     path.mkdir(parents=True)
     for rank in ranks:
         (path / f"shard-{rank}").write_text("weights")
         os.utime(path / f"shard-{rank}", (written, written))
-        receipts.sign(folder, Receipt(loop, 1, step, str(path), ours, rank, 2, files=receipts.listing(path)))
+        receipts.sign(folder, Receipt(loop, 1, step, str(path), ours, rank, 2, receipts.listing(path), notes))
 
 
 def test_the_newest_checkpoint_that_all_ranks_signed_and_nothing_changed(tmp_path):
@@ -41,3 +41,13 @@ def test_among_several_loops_and_stages(tmp_path):
     assert [receipts.newest_whole(folder, stage).step for stage in ("s", None)] == [7, 3]
     (folder.receipts / "s.0011").mkdir()  # it has begun, and saved nothing
     assert receipts.newest_whole(folder, "s") is None
+
+
+def test_a_tentative_checkpoint_does_not_replace_the_last_certain_one(tmp_path):
+    folder, store, kept = RunFolder(tmp_path / "run"), tmp_path / "store", []
+    for index, (step, is_tentative) in enumerate([(1, False), (2, False), (2, True), (3, True), (4, False)]):
+        save(folder, store / f"s.0-{index}-{step}", step, (0, 1), is_tentative=is_tentative)
+        receipts.prune(folder, "s.0", store)
+        kept.append([(group[0].step, group[0].is_tentative) for group in receipts.signed(folder)])
+        assert len(list(store.iterdir())) == len(kept[-1])
+    assert kept[2:] == [[(2, True), (2, False)], [(3, True), (2, False)], [(4, False)]]

@@ -355,3 +355,13 @@ def test_a_loop_on_fabric_is_resumed_and_keeps_its_saves(jobs):
     run.assert_same_as(roomy, starts=2, no_step_twice=False)
     assert run.records(Training)[-1].step == 5, run.said
     assert run.weights("fabric-1")["model"]["head.weight"].equal(roomy.weights("fabric-1")["model"]["head.weight"])
+
+
+@pytest.mark.variation
+@pytest.mark.two_ranks
+@pytest.mark.parametrize("habit", [None, "clears", "clips"])
+def test_a_move_from_stage_1_says_so_if_the_script_works_on_the_gradients(jobs, habit):
+    options = {"on": "deepspeed", "zero": {"stage": 1}, "habit": habit, "layers": 2, "steps": 3, "accumulation": 2}
+    run = jobs.planned("loop_job", Remedies({"zero_stage_2": True}), launcher="torchrun", ranks=2, **options)
+    assert (run.status, run.records(Training)[0].parallelism) == (0, "zero2"), run.output[-4000:]
+    assert {each.rung for each in run.records(Unverified)} == ({"shard"} if habit else set())

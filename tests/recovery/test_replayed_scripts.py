@@ -320,3 +320,58 @@ def test_an_export_under_zero_3_is_no_change_to_the_weights(jobs, habit, resumed
     assert (run.status, run.report["exact"], run.records(Training)[-1].step) == (0, True, resumed_at), run.output
     mine, theirs = ([path.read_bytes() for path in sorted(each.folder.glob("step-*/*"))] for each in (run, roomy))
     assert mine == theirs and len(mine) == 4
+
+
+SWAPPING = """
+import os, sys, torch
+from pathlib import Path
+from torch.distributed.fsdp import fully_shard
+torch.distributed.init_process_group("gloo")
+torch.manual_seed(0)
+model, habit = torch.nn.Linear(4, 4), sys.argv[1]
+if "sharded" in habit:
+    fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+optimizer, average = torch.optim.SGD(model.parameters(), 0.01, 0.9), model.weight.detach().clone()
+def fail():
+    if os.environ.get("FAULT") and not Path("failed").exists():
+        Path("failed").touch()
+        torch.empty(2**46, dtype=torch.uint8)
+for step, batch in enumerate(torch.utils.data.DataLoader(torch.randn(16, 4), 2)):
+    if step == 5 and "moments" in habit:
+        fail()
+    with torch.no_grad():
+        if step == 5 and "swaps" in habit:
+            trained = model.weight.clone()
+            model.weight.copy_(average)
+            fail()
+            model.weight.copy_(trained)
+    model(batch).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    average.lerp_(model.weight.detach(), 0.2)
+    if "moments" in habit:
+        for state in optimizer.state.values():
+            state["momentum_buffer"].mul_(0.5)
+Path("result").write_text(repr(getattr(model.weight, "full_tensor", model.weight.detach)().tolist()))
+"""
+TIMED = ("timed_min_interval=0s", "timed_share=100%")
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("habit", "sets", "goes_back"),
+    [
+        ("sharded_swaps", TIMED, True),
+        pytest.param("swaps", TIMED, True, marks=rare),
+        pytest.param("sharded_swaps", (), False, marks=rare),
+        pytest.param("sharded_moments", (), False, marks=rare),
+    ],
+)
+def test_a_checkpoint_from_the_middle_of_the_scripts_own_change_is_passed_over(jobs, habit, sets, goes_back):
+    script = jobs.folder / "swapping.py"
+    script.write_text(SWAPPING)
+    words = [*launch_words("torchrun", 1), str(script), habit]
+    run, roomy = run_command(jobs.fresh(), [*guarded_words(*sets), *words], FAULT="1"), run_command(jobs.fresh(), words)
+    assert (run.status, run.report["exact"], len(run.report["attempts"])) == (0, True, 3), run.output
+    assert (run.records(Training)[-1].step > 0) == goes_back, run.said
+    assert (run.folder / "result").read_text() == (roomy.folder / "result").read_text()

@@ -57,8 +57,8 @@ def trained_digest(optimizers: list[Any]) -> str:
 
 def state_digest(optimizers: list[Any]) -> str:
     """Of a few values of each tensor in their state."""
-    states = (each.state.get(weight, {}) for each in optimizers for weight in anatomy.stepped([each]))
-    values = (value for state in states if type(state) is dict for value in state.values())
+    states = (state for each in optimizers for state in list(each.state.values()))
+    values = (anatomy.shard(value) for state in states if type(state) is dict for value in state.values())
     return digest([traces.fingerprint(each) for each in values if tier.is_plain(each)])
 
 

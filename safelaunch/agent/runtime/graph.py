@@ -92,6 +92,9 @@ def empty(nodes: Iterator[Any]) -> None:
     for node in nodes:
         for saved in saved_by(node):
             hook(saved, lambda _: None, lambda _: None)
+            for cell in getattr(getattr(saved, "unpack_hook", None), "__closure__", None) or ():
+                if type(cell.cell_contents).__name__ == "_CheckpointFrame":  # with what it has just recomputed
+                    cell.cell_contents.recomputed.clear()
 
 
 @functools.cache

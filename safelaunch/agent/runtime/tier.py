@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import tempfile
 import weakref
@@ -95,5 +96,11 @@ def is_worth_evicting(tensor: Any) -> bool:
 
 def is_held_elsewhere(weight: torch.Tensor) -> bool:
     """Another tensor has its storage. Moving it would free nothing, and would part the two."""
-    storage = weight.untyped_storage()
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
+    return holders(weight.untyped_storage()) > 2
+
+
+def holders(storage: Any) -> int:
+    """torch 2.6 tells their number only in its CUDA builds. There it follows the pointer to the class's methods."""
+    if hasattr(torch._C, "_storage_Use_Count"):
+        return torch._C._storage_Use_Count(storage._cdata)
+    return ctypes.c_uint32.from_address(storage._cdata + ctypes.sizeof(ctypes.c_void_p)).value

@@ -163,6 +163,10 @@ class Variables:
         names = set(self.written())
         return {name: tensor for name, tensor in self.tensors() if name in names} if names else {}
 
+    def has_its_values(self, tensor: torch.Tensor) -> bool:
+        """As far as a copy shows. DDP writes to all buffers before each forward."""
+        return any(each is tensor and copy is not None and copy.equal(each) for _, each, _, copy in self._tensors)
+
     def _replaced(self) -> list[str]:
         """Through `.data`, other than by an offload of ours."""
         return [

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable
+import weakref
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from safelaunch.agent.remedies.micro_batch import Part
 from safelaunch.agent.remedies.weighting import Weighting
 from safelaunch.agent.runtime import device, failures, peers, traces
 from safelaunch.agent.runtime.batch import Batch
+from safelaunch.agent.runtime.patching import nothing
 from safelaunch.agent.runtime.sketch import Comparison
 from safelaunch.agent.step import form
 from safelaunch.agent.step.planner import LossOf
@@ -43,6 +45,7 @@ class Checker:
         self._tolerance = checking.FINE
         self._doubts: set[str] = set()  # that have been recorded
         self._is_fresh = False  # the batch in hand has been checked
+        self._in_hand: Callable[[], Batch | None] = nothing
         self._is_stopped = False  # it has been, for its form
         self._unchecked_form: set[Hashable] = set()
         self._with_empty_row: set[Hashable] = set()  # the rules under which a check has had such a row
@@ -51,7 +54,8 @@ class Checker:
         self._first_part: set[Hashable] | None = None  # the operations in the loss, of the batch that was checked
 
     def before_treating(self, batch: Batch, loss_of: LossOf) -> None:
-        planner, phase, self._is_fresh = self.planner, self.worker.phase, False
+        planner, phase = self.planner, self.worker.phase
+        self._is_fresh, self._in_hand = self._is_fresh and self._in_hand() is batch, weakref.ref(batch)
         while suspects := checking.suspects(planner.treatment):
             is_split = "micro_batch" in suspects
             if is_split and planner.weighting and planner.weighting.inexact:

@@ -116,14 +116,15 @@ class TraceWatch:
                 self.other = other or (self.other if self.recur else None)
                 self.recurring.update(place.path(key) for place, key in found if self._passes > 1)
                 if self._passes > 1 and not self._site.strategy.sharded:
-                    self._note_writes(self.before.written_tensors())
+                    self._note_writes(self.before)
 
-    def _note_writes(self, tensors: dict[str, torch.Tensor]) -> None:
-        strategy = self._site.strategy
+    def _note_writes(self, before: Variables) -> None:
+        strategy, tensors = self._site.strategy, before.written_tensors()
         lasting = {name: each for name, each in tensors.items() if not strategy.buffers.can_put_back(each)}
         saved = set(map(id, (*strategy.parameters, *strategy.model.buffers()))) if lasting else ()
         self._writes |= bool(lasting)
-        self.written = self.written or next((name for name, each in lasting.items() if id(each) in saved), None)
+        changed = (name for name, each in lasting.items() if id(each) in saved and not before.has_its_values(each))
+        self.written = self.written or next(changed, None)
 
     def before_backward(self) -> None:
         if self.before and self._around and self._passes > 1:

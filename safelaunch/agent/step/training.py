@@ -24,6 +24,7 @@ class _Owed:
 
     part: Part
     run: LossOf
+    loss_of: LossOf  # for a trial
     done: frozenset[Any] = frozenset()  # parameters that have them already
     counts: bool = True  # toward the loss that is reported
 
@@ -42,7 +43,7 @@ class TrainingPass(Pass):
 
     def __init__(self, executor: Executor, batch: Batch, inputs: Any, run: LossOf, loss_of: LossOf | None) -> None:
         super().__init__(executor, batch, loss_of or run)
-        self._inputs, self._whole = inputs, _Owed(Part(batch, range(batch.rows)), run)
+        self._inputs, self._whole = inputs, _Owed(Part(batch, range(batch.rows)), run, self.loss_of)
         self._queue, self._losses = [self._whole], list[Any]()
         self._before = self._start = self._versions()
         self._has_failed = self._has_graph = self._is_spoilt = False
@@ -62,6 +63,13 @@ class TrainingPass(Pass):
 
     def plain(self) -> Any:
         return self._whole.run(self._inputs)
+
+    def again(self) -> Any:
+        """An earlier batch that runs again may be weighted in a way that this one does not show."""
+        earlier = {owed.part.batch: owed.loss_of for owed in self._queue if owed.part.batch is not self.batch}
+        for batch in (each.part.batch for each in self._earlier.batches if each.part.batch in earlier):
+            self.executor.checker.before_treating(batch, earlier[batch])
+        return super().again()
 
     def treated(self, treatment: Treatment) -> Any:
         undivided, versions, counted = self._queue, self._versions(), len(self._losses)

@@ -29,7 +29,7 @@ from safelaunch.diagnosis import mistakes
 
 
 def install(worker: Worker, module: Any) -> None:
-    moved: weakref.WeakKeyDictionary[Any, Habits] = weakref.WeakKeyDictionary()  # the engines that we gave ZeRO
+    moved: weakref.WeakKeyDictionary[Any, Habits] = weakref.WeakKeyDictionary()  # the engines that we gave more ZeRO
 
     def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(*args, **kwargs)
@@ -46,15 +46,15 @@ def install(worker: Worker, module: Any) -> None:
             worker.known.update(job.outlook())
             held = measure.stray_footprint(worker, list(model.parameters()))
             worker.write(Measured(held, can=tuple(sorted(worker.able))))
-        had_zero = config is None or stage_of(config)
+        stage = 3 if config is None else stage_of(config)
         if config is not None and worker.settings.keys() & {*KEYS, "no_pinning"}:
             zero.apply(worker, config, call.arguments)
         engine, *_ = made = original(*call.args, **call.kwargs)
         trains = getattr(engine, "basic_optimizer", None) is not None
         if trains and "offload_optimizer" in worker.in_force and engine.device.type == "cpu":
             offload_optimizer.load_below(worker, engine.basic_optimizer)
-        if trains and engine.zero_optimization_stage() and not had_zero:
-            moved[engine] = Habits(worker, engine)
+        if trains and stage < min(2, engine.zero_optimization_stage()):
+            moved[engine] = Habits(worker, engine, had_zero=bool(stage))
         if "zero_stage_3" in worker.in_force:
             EmptyReads(worker).__enter__()
         worker.enter(before if worker.loop else "init")
@@ -68,7 +68,7 @@ def install(worker: Worker, module: Any) -> None:
 
     def backward(original: Callable[..., Any], engine: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
         if engine in moved:
-            moved[engine].has_gradients = True
+            moved[engine].before_backward()
         if isinstance(loop := loop_of(engine), EngineLoop):
             return loop.backward(lambda share: original(engine, share, *args, **kwargs), loss)
         return original(engine, loss, *args, **kwargs)

@@ -129,6 +129,11 @@ class EngineLoop(HandwrittenLoop):
         with replaced(optimizer, "step", nothing), replaced(self.root, "clip_fp32_gradients", nothing):
             yield
 
+    def before_update(self) -> None:
+        if self._watching:
+            self.unread(self._watching.look_at_weights)
+        super().before_update()
+
     def engine_has_stepped(self) -> None:
         if not self.root.was_step_applied():
             self.note_skipped_step()

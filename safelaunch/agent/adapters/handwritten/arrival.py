@@ -17,7 +17,7 @@ from safelaunch.agent.adapters.handwritten.own_writes import WeightWatch
 from safelaunch.agent.adapters.handwritten.replay import Replay
 from safelaunch.agent.adapters.handwritten.totals import Place, Totals
 from safelaunch.agent.checkpoint import loop_state, tensors
-from safelaunch.agent.runtime import anatomy, buffers, modes, operators, peers, rng, tier, traces
+from safelaunch.agent.runtime import anatomy, buffers, modes, operators, peers, rng, tier
 from safelaunch.agent.step import outputs
 from safelaunch.core.records import Lossy
 
@@ -40,14 +40,14 @@ class Arrival:
         self._totals = Totals(self.saved, replay.followers)
         self._watching: WeightWatch | None = None  # from the arrival to the point of the save, or to the next update
         self._moments: str | None = None  # of the optimizers' state, for as long
-        self._shards: list[str] = []  # the sums of a sharded model's weights, as they were loaded
+        self._shards: WeightWatch | None = None  # of a sharded model, from the arrival on
         is_late = self.receipt.notes.get("late")
         self._saved_in = self.saved.get("stretch", BORDER if is_late else None)  # of the next step
 
     def load(self, stateful: list[Any]) -> contextlib.ExitStack:
         """Loads the checkpoint. What the script does with this step's loss is still part of the replay, so the rest is
         done when the stack is closed."""
-        loop, later = self.loop, contextlib.ExitStack()
+        loop, later, self._replay.has_arrived = self.loop, contextlib.ExitStack(), True
         has_moved = any(map(self.made_up.mark_of, self._frozen))
         if not (has_moved or loop.strategy.has_untrained(self.receipt.notes["untrained"])):
             self._replay.abandon("the script has made other frozen weights than last time")
@@ -69,20 +69,16 @@ class Arrival:
         for each, state in zip(api.registered or (), self.saved["registered"]):
             later.callback(each.load_state_dict, state)
         later.callback(setattr, api, "passing_over", False)
-        if self._saved_in not in (None, BORDER) and not loop.strategy.sharded:
-            watched = filter(tier.is_plain, (*self._saved_as_they_were(), *self._kept_up))
-            self.made_up.watched = set(map(operators.storage_of, watched))
+        if self._saved_in not in (None, BORDER):
+            held = loop.strategy.weights() if loop.strategy.sharded else self._saved_as_they_were()
+            self.made_up.watched = set(map(operators.storage_of, filter(tier.is_plain, (*held, *self._kept_up))))
             self.made_up.on_write = self._note_write
             self._watching = None if self._saved_in == IN_STEP else self._watch(by_value=False)
-        self._moments = None if loop.strategy.sharded else tensors.state_digest(loop.strategy.optimizers)
-        self._shards = self._sums_of_shards()
+        self._moments = tensors.state_digest(loop.strategy.scheduled())
+        self._shards = self._watch(by_value=True) if loop.strategy.sharded else None
         modes.add(self.made_up)
         self.worker.enter(None)
         return later
-
-    def _sums_of_shards(self) -> list[str]:
-        strategy = self.loop.strategy
-        return list(map(traces.total, strategy.weights())) if strategy.sharded else []
 
     def _take_attributes(self, saved: dict[str, Any]) -> None:
         """A rank that was killed has got its own numbers back in the replay. Any other value is the other rank's."""
@@ -95,7 +91,7 @@ class Arrival:
         self.loop.training.planner.traces.take_attributes(saved)
 
     def _watch(self, *, by_value: bool) -> WeightWatch:
-        return WeightWatch(self.loop.strategy.model, self.loop.strategy.optimizers, self._frozen, by_value=by_value)
+        return WeightWatch(self.loop.strategy, self._frozen, by_value=by_value)
 
     def _vouch(self) -> None:
         """Each made-up tensor that matters must be in the checkpoint, and not from the middle of a change to it."""
@@ -160,7 +156,7 @@ class Arrival:
         if self._watching and self._watching.have_changed():
             self._watching = None
             self._lack(_OWN_WRITES)
-        if self._moments and self._moments != tensors.state_digest(self.loop.strategy.optimizers):
+        if self._moments and self._moments != tensors.state_digest(self.loop.strategy.scheduled()):
             self._moments = None
             self._lack("the script changes the optimizer's state itself, and the checkpoint may have that change")
 
@@ -186,7 +182,7 @@ class Arrival:
         self.look_at_weights()
         self._moments = self._moments if stretch <= (self._saved_in or AFTER_UPDATE) else None
         if self._saved_in == IN_STEP or (stretch != IN_STEP and self._saved_in not in (None, AFTER_UPDATE)):
-            if self._shards != self._sums_of_shards():  # they cannot be loaded alone; an export writes the same values
+            if self._shards and self._shards.have_changed():  # they cannot be loaded without the rest
                 self._lack(_OWN_WRITES)
             if self._writes_weights or self._saved_in == BORDER:  # its first write may have come only now
                 self.loop.strategy.load_weights(Path(self.receipt.path))
@@ -206,8 +202,7 @@ class Arrival:
         self._replay.pretence.forget()
         if stretch == IN_STEP:
             self._replay.check_course()
-            is_watched = self._saved_in == IN_STEP and not self.loop.strategy.sharded
-            self._watching = self._watch(by_value=True) if is_watched else None
+            self._watching = self._watch(by_value=True) if self._saved_in == IN_STEP else None
         self.made_up.forget(map(anatomy.local, self._saved_as_they_were()))
         if self.made_up.marks:
             self.made_up.guard_the_rest(lambda: self._lack("the script uses a result of a step that was skipped"))

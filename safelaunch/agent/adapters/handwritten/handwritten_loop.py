@@ -6,6 +6,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -379,7 +380,8 @@ class HandwrittenLoop(Loop):
 
     def draft(self, *, interrupted: bool) -> Draft:
         """With the small buffers as the step left them, since a replay does again what the script did after it."""
-        return super().draft(interrupted=True)
+        draft = super().draft(interrupted=True)
+        return replace(draft, notes=lambda: {**draft.notes(), "is_tentative": interrupted})
 
     def notes(self, **position: Any) -> Callable[[], dict[str, Any]]:
         notes = super().notes(**position)

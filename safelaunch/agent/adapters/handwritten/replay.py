@@ -62,6 +62,7 @@ class Replay:
         self._gradients: dict[Any, Any] = {}
         self._kept: KeptNumbers | None = None  # once a forward has made its attributes
         self._is_doubted = False
+        self.has_arrived = False  # what goes wrong from then on may be due to the point of the save
         self.draws = ScriptDraws()
         self.patches = contextlib.ExitStack()
         api.passing_over = True
@@ -197,10 +198,16 @@ class Replay:
         self.patches.close()
         self.marking.close()
         self.files.clear_away([])
-        self.worker.tell(f"the job cannot be resumed, and starts again from step 0: {why}")
-        for group in self.loop.checkpoints.store.groups():
-            receipts.withdraw(self.worker.folder, group[0])
+        groups = self.loop.checkpoints.store.groups()
+        certain = (group[0] for group in groups if not group[0].is_tentative and receipts.is_whole(group))
+        earlier = next(certain, None) if self.has_arrived and self.receipt.is_tentative else None
+        if earlier:
+            self.worker.tell(f"the last checkpoint cannot be used, so the job goes back to step {earlier.step}: {why}")
+        else:
+            self.worker.tell(f"the job cannot be resumed, and starts again from step 0: {why}")
+        for first in (group[0] for group in groups if group[0].is_tentative or not earlier):
+            receipts.withdraw(self.worker.folder, first)
         self.loop.withdraw_checkpoints(why)
         self.loop.status.is_updating = False  # or the restart would wait for the step to end
-        self.worker.write(situation(self.loop.site, ()).after_replay())
+        self.worker.write(situation(self.loop.site, ()).after_replay(has_another=bool(earlier)))
         self.loop.rescuer.restart_and_wait(RuntimeError(why))

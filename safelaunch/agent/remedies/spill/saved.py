@@ -36,7 +36,7 @@ class _Block:
     def is_movable(self) -> bool:
         """Moving a storage that anything else holds, such as a weight's, would free nothing and miss later writes."""
         holders = 1 + sum(view.tensor is not None for view in self.views)
-        return self.storage is not None and torch._C._storage_Use_Count(self.storage._cdata) == holders
+        return self.storage is not None and tier.holders(self.storage) == holders
 
 
 class _View:
