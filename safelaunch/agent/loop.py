@@ -117,6 +117,8 @@ class Loop(SavedLoop):
         if strategy.memory.name == "cuda":
             for memory in strategy.memories:
                 device.limit_card(memory.where.index, worker.policy)
+                with worker.guard("rescue"):
+                    memory.prepare()
             if status.world > 1 and "rescue" in self.can:
                 peers.watch_for_aborts()
         self._take_offers(unsaved=not step)

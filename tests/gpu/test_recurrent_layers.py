@@ -7,6 +7,7 @@ import torch
 
 from safelaunch.agent.remedies import checkpointing
 from safelaunch.agent.remedies.sandbox import Sandbox
+from safelaunch.agent.runtime import rng
 
 pytestmark = [pytest.mark.gpu, pytest.mark.real]
 
@@ -33,6 +34,19 @@ def test_a_recomputation_drops_what_the_first_run_did(used):
 
 def test_a_trial_drops_nothing(used):
     layer, batch = used
+    torch.manual_seed(0)  # so that the state of its dropout is made anew
     with Sandbox(()):
         first, second = (torch.autograd.grad(layer(batch)[0].sum(), layer.weight_ih_l0)[0] for _ in range(2))
     assert torch.allclose(first, second, rtol=1e-4, atol=1e-6)
+
+
+def test_an_operation_that_is_tried_again_leaves_the_dropout_alone(used):
+    layer, batch = used
+    found = []
+    for is_rewound in (False, True):
+        torch.manual_seed(0)
+        layer(batch)
+        if is_rewound:
+            rng.rewinder(batch.device)()
+        found.append(layer(batch)[0])
+    assert torch.equal(*found)

@@ -91,6 +91,8 @@ def test_max_length(jobs, script, options, parallelism):
 @pytest.mark.parametrize("rung", ["shard", "offload"])
 def test_zero_makes_room_for_the_optimizer(jobs, script, options, parallelism, rung):
     """Adam's state does not fit. Under ZeRO 3 there is no higher stage, and `shard` has only smaller buffers left."""
+    if options["ranks"] < 2 and rung == "shard":
+        pytest.skip("needs 2 GPUs")
     zero = {**options["zero"], "reduce_bucket_size": 20_000_000, "allgather_bucket_size": 20_000_000}
     job = {**options, "zero": zero, "layers": 6, "width": 384, "steps": 2, "optimizer": "adam", "api": True}
     room = 100 if (script, parallelism) == ("loop_job", "zero3") else 130

@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from safelaunch.agent.runtime import operators, tier
 
 _COMPARISONS = {torch.ops.aten.ne.Scalar, torch.ops.aten.eq.Scalar}
+_RECURRENT = {torch.ops.aten._cudnn_rnn.default, torch.ops.aten._cudnn_rnn_backward.default}
+_CROSS_ENTROPIES, _MEAN = {torch.ops.aten.nll_loss_forward.default, torch.ops.aten.nll_loss2d_forward.default}, 1
 
 
 class Sandbox(TorchDispatchMode):
@@ -23,7 +25,7 @@ class Sandbox(TorchDispatchMode):
     def __init__(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         """`tensors` are the job's, with their names."""
         super().__init__()
-        self.saw_half = self.saw_dropout_on_host = False
+        self.saw_half = self.saw_dropout_on_host = self.saw_class_weights = False
         self.special: set[int] = set()  # the labels that the pass ignores, or compares with
         self.writes: Counter[str] = Counter()
         named = list(tensors)
@@ -38,13 +40,14 @@ class Sandbox(TorchDispatchMode):
             if operation is aten.bernoulli_.float:
                 return args[0].fill_(1)
             return args[0] / (1 - args[1]), torch.ones_like(args[0], dtype=torch.bool)
-        # In a fused attention, or in cuDNN's recurrent layers.
-        if (place := _place_of(operation, "dropout_p") or _place_of(operation, "dropout")) is not None:
+        if (place := _place_of(operation, "dropout" if operation in _RECURRENT else "dropout_p")) is not None:
             args = tuple(0.0 if index == place else value for index, value in enumerate(args))
             kwargs.pop("dropout_p", None)
         place = 1 if operation in _COMPARISONS else _place_of(operation, "ignore_index")
         if place is not None and place < len(args) and type(args[place]) is int:
             self.special.add(args[place])
+        if operation in _CROSS_ENTROPIES and args[2] is not None and args[3] == _MEAN:
+            self.saw_class_weights |= len(set(args[2].tolist()) - {0}) > 1
         for tensor in operators.written_by(operation, args, kwargs):
             if (name := self._names.get(operators.storage_of(tensor))) is not None:
                 self.writes[name] += 1

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import gc
+from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -12,6 +15,7 @@ from safelaunch.core.policy import Policy
 from safelaunch.watch import process
 from safelaunch.watch.process import Reading
 
+_DRIVER_BYTES, _DRIVER_SHARE = 2**29, 0.02  # whichever is less
 _highest: dict[torch.device, int] = {}  # of the readings since the peak was last taken
 _allocator_peaks: dict[torch.device, int] = {}
 
@@ -46,6 +50,9 @@ class Host:
         """Bytes that other processes hold."""
         return 0
 
+    def prepare(self) -> None:
+        """Makes what a failure will need, while there is room for it."""
+
     def failures(self) -> int:
         """The allocations that have failed, if anyone counts them."""
         return 0
@@ -67,8 +74,7 @@ class Gpu(Host):
     def read(self) -> Reading:
         free, total = torch.cuda.mem_get_info(self.where)
         used, reserved = self.allocated(), torch.cuda.memory_reserved(self.where)
-        share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(self.where)
-        return self._noted(Reading(used, min(int(share * total), reserved + free), reserved - used))
+        return self._noted(Reading(used, min(int(share_of(self.where) * total), reserved + free), reserved - used))
 
     def take_peak(self) -> int:
         """The allocator's own peak is the script's to reset, so it is news only when it has changed."""
@@ -88,6 +94,10 @@ class Gpu(Host):
     def failures(self) -> int:
         return torch.cuda.memory_stats_as_nested_dict(self.where).get("num_ooms", 0)
 
+    def prepare(self) -> None:
+        """torch makes all of its streams at the first call, and they take memory on the card."""
+        side_stream(self.where)
+
     def scattered(self) -> int:
         """Free bytes between the blocks in use, which the allocator cannot give back."""
         return torch.cuda.memory_stats(self.where).get("inactive_split_bytes.all.current", 0)
@@ -101,6 +111,28 @@ class Gpu(Host):
     def release(self) -> None:
         gc.collect()
         torch.cuda.empty_cache()
+
+
+@functools.cache
+def side_stream(card: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(card)
+
+
+def share_of(card: torch.device) -> float:
+    """That torch's allocator may take."""
+    return getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(card)
+
+
+@contextlib.contextmanager
+def leaving_room(card: torch.device) -> Iterator[None]:
+    """For the driver, which loads each kernel at its first use. On a full card, cuBLAS then fails for good."""
+    (free, total), before = torch.cuda.mem_get_info(card), share_of(card)
+    share = (torch.cuda.memory_reserved(card) + free - min(_DRIVER_BYTES, _DRIVER_SHARE * total)) / total
+    torch.cuda.set_per_process_memory_fraction(max(0.0, min(before, share)), card)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(before, card)
 
 
 def of(where: torch.device) -> Host:

@@ -20,6 +20,8 @@ from safelaunch.watch import cap
 
 _MARK = "safelaunch_failure"
 _TRACEBACK_CHARACTERS = 8000
+_OF_CUDA_LIBRARIES = ("CUBLAS_STATUS_EXECUTION_FAILED", "CUDNN_STATUS_EXECUTION_FAILED", "CUDNN_STATUS_INTERNAL_ERROR")
+_FULL_BYTES = 64 * 2**20
 _DYING_SECONDS = 1.0  # a process closes its sockets before it has an exit status
 
 
@@ -55,12 +57,22 @@ def diagnose(worker: Worker, error: BaseException, *, is_caught: bool = False) -
         read = diagnose_text(text)
     if read.kind == "none":
         read = replace(read, kind="error", evidence=(text.strip().rpartition("\n")[2],))
+    if read.kind == "error" and any(word in str(error) for word in _OF_CUDA_LIBRARIES) and _is_card_full():
+        read = replace(read, kind="device_oom")
     read, loop = replace(read, line=read.line or own_code.line()), worker.loop
     # Outside a loop, the traceback knows more than we do.
     phase = worker.phase or read.phase if loop else read.phase or worker.phase
     phase = (_unfollowed_phase(worker, error) or phase) if phase == "load" else phase
     step, rank = loop.status.step if loop else None, identity.place()[0]
     return replace(read, phase=phase, rank=rank, stage=worker.stage, step=step), text[-_TRACEBACK_CHARACTERS:]
+
+
+def _is_card_full() -> bool:
+    """A library that cannot load its kernel says only that it has failed."""
+    cuda = sys.modules["torch"].cuda
+    with interruptions.suppress(RuntimeError):  # after a fault in a kernel, every call fails
+        return bool(cuda.is_initialized() and cuda.mem_get_info()[0] < _FULL_BYTES)
+    return False
 
 
 def _unfollowed_phase(worker: Worker, error: BaseException) -> Phase | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import operator
 import pickle
@@ -74,7 +73,8 @@ def rewinder(where: torch.device) -> Callable[[], Any]:
     """Of this device's generator alone."""
     index = torch.cuda.current_device() if where.type == "cuda" and where.index is None else where.index
     generator = torch.cuda.default_generators[index] if where.type == "cuda" else torch.default_generator
-    return functools.partial(generator.set_state, generator.get_state())
+    state = generator.get_state()
+    return lambda: generator.get_state().equal(state) or generator.set_state(state)  # cuDNN's would begin anew
 
 
 def tie_cudnn(cards: Iterable[torch.device]) -> None:

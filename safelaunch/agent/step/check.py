@@ -282,6 +282,8 @@ class Checker:
     def _traces_of_parts(self, truth: Outcome, tried: Outcome) -> str | None:
         if name := tried.recurring or next(iter(truth.sandbox.writes), None):
             return f"each forward changes `{name}`"
+        if truth.sandbox.saw_class_weights:  # the classes that count for more may be rare
+            return "the loss is a mean that weights the classes"
         if truth.used_gradients:
             return "the step's own code works on the gradients, and would do so for each part"
         if truth.sketches[0].is_bent:

@@ -285,6 +285,7 @@ class BatchPlanner:
             raise error
         diagnosis, text = self._diagnose(error)
         redoable = redoable and "redo" in self.status.can and not self.strategy.lockstep and repeats < _MOST_REDOS
+        redoable &= "cudagraph_trees" not in text  # torch's record of its CUDA graphs does not outlast a failure
         now = situation(self.site, self.status.can)
         if isinstance(error, peers.CollectiveInPass):
             self.control.carry_out(now.after_collective(str(error)), error)

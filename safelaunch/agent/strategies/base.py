@@ -159,6 +159,10 @@ class Strategy:
             named = {**self._named, **large(self.model)}
             tensors.load_parameters(copies_of_ranks.source(path, self.optimizers), named, self.optimizers)
 
+    def scratch(self) -> list[Any]:
+        """The tensors that a sharding library gathers into."""
+        return []
+
     def frozen_in(self, path: Path) -> list[Any]:
         """The weights that no optimizer has, as far as this checkpoint holds them."""
         if self.sharded:

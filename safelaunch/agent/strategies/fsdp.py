@@ -53,6 +53,10 @@ class FsdpStrategy(Strategy):
         # FSDP 1 names its shard only at the first forward, which is also the first time that it holds anything else.
         return [*(getattr(each, "_local_shard", each.data) for each in flat), *others]
 
+    def scratch(self) -> list[Any]:
+        flat = [module._handle.flat_param for module in self._outer.modules() if vars(module).get("_handle")]
+        return [value for each in flat for value in vars(each).values() if torch.is_tensor(value)]
+
     def _write(self, path: Path, optimizers: list[Any], buffer: Buffer, *, shared: bool) -> None:
         tensors.save_shards(_file(path), [*self.weights(), *map(buffer, self.model.buffers())], optimizers)
 

@@ -92,3 +92,12 @@ def test_a_split_that_fails_its_check_keeps_the_scale_of_the_loss(bench_of):
     bench = bench_of(loss)
     assert not bench.treat()
     assert bench.planner.weighting.of(batch(), [0, 1]) == 1
+
+
+@pytest.mark.parametrize(("rare_weight", "is_split"), [(1, True), (10, False)])
+def test_class_weights_rule_out_a_split_before_the_rare_class_has_come(bench_of, rare_weight, is_split):
+    def loss(model, inputs):
+        logits, weights = model.head(model.embed(inputs["a"])).mean(1), torch.tensor([rare_weight] + [1.0] * 63)
+        return torch.nn.functional.cross_entropy(logits, inputs["a"][:, 0], weights)
+
+    assert bench_of(loss).treat() == is_split

@@ -10,6 +10,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -70,6 +71,8 @@ class LoopFinder:
         loaded, path = original(f, *args, **kwargs), getattr(f, "name", None) if hasattr(f, "read") else f
         if isinstance(path, (str, os.PathLike)) and os.path.exists(path):
             self.seen.newest_load = max(self.seen.newest_load, os.path.getmtime(path))
+            if self.seen.is_from_later(str(Path(path).absolute())):
+                self.worker.doubt("resume", f"the script loaded {os.path.basename(path)} as a later step saved it")
         return loaded
 
     def _stop_looking(self) -> None:

@@ -203,7 +203,7 @@ class Arrival:
         if stretch == IN_STEP:
             self._replay.check_course()
             self._watching = self._watch(by_value=True) if self._saved_in == IN_STEP else None
-        self.made_up.forget(map(anatomy.local, self._saved_as_they_were()))
+        self.made_up.forget([*map(anatomy.local, self._saved_as_they_were()), *self.loop.strategy.scratch()])
         if self.made_up.marks:
             self.made_up.guard_the_rest(lambda: self._lack("the script uses a result of a step that was skipped"))
         if self.readings.has_borrowed:

@@ -140,6 +140,7 @@ class HandwrittenLoop(Loop):
             worker.before_success, self._script.saves = self.recover, dict(self.replay.saved.get("saves", {}))
             self.skipped, self.outlines = self.replay.skipped, self.replay.outlines or self.outlines
             self.replay.check_first_batch(self.seen.first_batch)
+            self.replay.check_files(self.seen)
         self._stand_in(self._intercept)
 
     def _spooled(self, numbers: Readings) -> Readings:

@@ -21,6 +21,7 @@ from safelaunch.agent.adapters.handwritten.outlines import Outlines
 from safelaunch.agent.adapters.handwritten.pretence import Pretence
 from safelaunch.agent.adapters.handwritten.readings import Recital
 from safelaunch.agent.adapters.handwritten.script_draws import ScriptDraws
+from safelaunch.agent.adapters.handwritten.sightings import Sightings, written_at
 from safelaunch.agent.adapters.handwritten.spool import Spool
 from safelaunch.agent.checkpoint import draw_marks, files, omissions
 from safelaunch.agent.checkpoint.loop_state import LoopState
@@ -93,6 +94,14 @@ class Replay:
     def check_first_batch(self, digest: str | None) -> None:
         if self.state.is_own and self.saved.get("first_batch") not in (None, digest):
             self.abandon(_OTHER_DATA)
+
+    def check_files(self, seen: Sightings) -> None:
+        """Steps that were lost, or the next fold, may have saved one again. Lost steps will do so once more."""
+        now = {path: written_at(path) for path in self.saved.get("written", {})}
+        later = {path: time for path, time in now.items() if time not in (0, self.saved["written"][path])}
+        seen.later.update(later)
+        if later and self.receipt.notes.get("has_ended"):
+            self.lack(f"the script's {Path(min(later)).name} has been saved again by a later training")
 
     def loader_begins(self, count: int, loader: Any) -> None:
         """Dropout draws on the generator that also seeds a shuffle, and it is left out now."""

@@ -16,6 +16,7 @@ from safelaunch.agent.adapters.handwritten import followers
 from safelaunch.agent.adapters.handwritten.made_up import AFTER_UPDATE, IN_STEP
 from safelaunch.agent.adapters.handwritten.outlines import Outlines
 from safelaunch.agent.adapters.handwritten.readings import Readings
+from safelaunch.agent.adapters.handwritten.sightings import Sightings, written_at
 from safelaunch.agent.adapters.handwritten.totals import Place
 from safelaunch.agent.checkpoint import files
 from safelaunch.agent.checkpoint.loop_state import LoopState
@@ -31,6 +32,7 @@ class Course(Protocol):
     """This is how far the script has got. A save on another thread sees it change."""
 
     site: Site
+    seen: Sightings
     state: LoopState
     thread: int
     forwards: int
@@ -109,6 +111,7 @@ class ScriptState:
         counters.update(inputs=rng.digest(counters["inputs"]), loaders=course.loader_random[: counters["loaders"]])
         counters.update(readings=numbers.dump(counters["forwards"]), saves=dict(self.saves))
         counters.update(skipped=list(course.skipped), kept=self.files(), first_batch=self._first_batch)
+        counters["written"] = {path: written_at(path) * (not course.seen.is_from_later(path)) for path in self.files()}
         counters["outlines"] = course.outlines.dump(counters["forwards"])
         if course.state is state:  # or else the host has run ahead of the step that is saved
             counters.update(self._at_failure or self._tensors())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from safelaunch.agent.runtime import anatomy, device, tier
 from safelaunch.agent.runtime.rng import Draws, digest, sample
 from safelaunch.agent.strategies import innermost
+from safelaunch.core import interruptions
 
 
 @dataclass
@@ -24,6 +26,7 @@ class Sightings:
     loader_length: int = 0
     loader_workers: int = 0
     newest_load: float = 0.0  # when the newest of the files that it has loaded was written
+    later: dict[str, int] = field(default_factory=dict)  # files that are newer than a resumed step, with their times
     retired: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # the optimizers of earlier loops
     generators: Draws | None = None  # as the optimizer was made, or as the last batch came from a loader
     samples: list[Any] | None = None  # of the tensors in that batch, with the labels that the model may never see
@@ -52,6 +55,9 @@ class Sightings:
             self.retired.difference_update(able)
         return [each for each in optimizers if each not in self.retired]
 
+    def is_from_later(self, path: str) -> bool:
+        return path in self.later and self.later[path] == written_at(path)
+
     def alive(self, kind: type) -> list[Any]:
         return [found for reference in self.made if isinstance(found := reference(), kind)]
 
@@ -61,3 +67,9 @@ class Sightings:
         if self.retired:
             schedulers = [each for each in schedulers if innermost(each.optimizer) not in self.retired]
         return [*schedulers, *self.alive(torch.amp.GradScaler)]
+
+
+def written_at(path: str) -> int:
+    with interruptions.suppress(OSError):
+        return os.stat(path).st_mtime_ns
+    return 0

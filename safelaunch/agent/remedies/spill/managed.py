@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from safelaunch.agent.remedies import allocator
+from safelaunch.agent.runtime import device
 from safelaunch.core.allocator import options_in_force
 from safelaunch.core.ladder import ROOM_BELOW
 from safelaunch.core.policy import Policy
@@ -62,7 +63,7 @@ class Pool:
                 self._set_cap(share + added)
 
     def _cap(self) -> float:
-        return getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(self.card)
+        return device.share_of(self.card)
 
     def _set_cap(self, share: float) -> None:
         if share != self._cap():

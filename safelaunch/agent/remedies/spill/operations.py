@@ -66,6 +66,7 @@ class Spill(TorchDispatchMode):
         self.pools: dict[torch.device, managed.Pool] = {}
         self.has_given_way = False  # to compiled code, since it was armed
         self._patches = contextlib.ExitStack()
+        self._margins: dict[torch.device, contextlib.ExitStack] = {}  # for the driver, on cards that have run out
         self._lock = threading.RLock()
         self._results: list[TensorWeakRef] = []  # the graphs are behind them
         self._hopeless, self._managed_calls = managed.Hopeless(), 0
@@ -81,6 +82,8 @@ class Spill(TorchDispatchMode):
     def arm(self, memories: Sequence[device.Host], *, eager: bool) -> None:
         """`eager`: compiled code runs uncompiled. Otherwise spill gives way to it."""
         self.memories, self._largest, self.has_given_way, enter = memories, 0, False, self._patches.enter_context
+        for memory in memories:
+            memory.prepare()
         self._interval = max(2**18, self.free() / _READINGS)
         enter(wrapped(torch.UntypedStorage, "resize_", lambda resize, *args: self._repeated(lambda: resize(*args))))
         enter(wrapped(torch.nn.DataParallel, "parallel_apply", self._on_each_card))
@@ -98,6 +101,8 @@ class Spill(TorchDispatchMode):
     def disarm(self) -> None:
         self._leave()
         self._patches.close()
+        while self._margins:
+            self._margins.popitem()[1].close()
         self._results, self._short, self._has_products = [], set(), False
         self._hopeless.clear()
 
@@ -225,12 +230,25 @@ class Spill(TorchDispatchMode):
                     undo()
                     self._short.add(memory.where)
                     wanted *= 2
-                    if self._move(memory, wanted):
+                    if self._make_room(memory, wanted):
                         continue
                 if memory.name == "cpu" or not (managed.is_available(self.worker.policy) and self._is_passing()):
                     self.worker.is_unanswered = self.worker.phase != "eval"
                     raise
             return self._in_managed_memory(call, memory.where)
+
+    def _make_room(self, memory: device.Host, wanted: float) -> bool:
+        """A card that has run out keeps a margin from then on, for as long as there is anything to move."""
+        card, has_moved = memory.where, bool(self._move(memory, wanted))
+        if memory.name == "cuda" and has_moved and card not in self._margins and card not in self.pools:
+            self._margins[card] = contextlib.ExitStack()
+            self._margins[card].enter_context(device.leaving_room(card))
+            torch.cuda.empty_cache()
+        if not has_moved and card in self._margins:
+            share = device.share_of(card)
+            self._margins[card].close()
+            return device.share_of(card) > share
+        return has_moved
 
     def _is_passing(self) -> bool:
         """The first step of a sharded optimizer makes its state, which only a relaunch can put in another place."""
@@ -291,4 +309,5 @@ def _note_statistics(spill: Spill, operation: Any, args: Any, kwargs: dict[str, 
     names = (each.name for each in operation._schema.arguments)
     live = [value for name, value in zip(names, args) if name.startswith("running_") and value is not None]
     copies = spill._repeated(lambda: [each.clone() for each in live])
-    return functools.partial(torch._foreach_copy_, live, copies) if live else nothing
+    # Through `.data`, since autograd has saved them already and would count the write.
+    return functools.partial(torch._foreach_copy_, [each.data for each in live], copies) if live else nothing

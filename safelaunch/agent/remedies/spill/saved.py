@@ -132,7 +132,8 @@ class SavedTensors:
             block.below = tier.room_below(self._worker, len(data), block.where).copy_(data)
             return len(data)
         is_pinned = may_pin and "no_pinning" not in self._worker.settings
-        side, below = _side_stream(block.where), torch.empty(len(data), dtype=torch.uint8, pin_memory=is_pinned)
+        below = torch.empty(len(data), dtype=torch.uint8, pin_memory=is_pinned)
+        side = device.side_stream(block.where)
         side.wait_stream(torch.cuda.current_stream(block.where))
         with torch.cuda.stream(side):
             block.below = below.copy_(data, non_blocking=True)
@@ -146,8 +147,3 @@ def _stays(tensor: torch.Tensor) -> bool:
     if is_weight or type(tensor) is not torch.Tensor or not tier.is_plain(tensor) or tier.holds(tensor):
         return True
     return tensor.is_conj() or tensor.is_neg() or tensor.untyped_storage().nbytes() < _LEAST_BYTES
-
-
-@functools.cache
-def _side_stream(card: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(card)
