@@ -375,3 +375,35 @@ def test_a_checkpoint_from_the_middle_of_the_scripts_own_change_is_passed_over(j
     assert (run.status, run.report["exact"], len(run.report["attempts"])) == (0, True, 3), run.output
     assert (run.records(Training)[-1].step > 0) == goes_back, run.said
     assert (run.folder / "result").read_text() == (roomy.folder / "result").read_text()
+
+
+FOLDS = """
+import os, torch
+from pathlib import Path
+results = []
+for fold in range(2):
+    torch.manual_seed(fold)
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(8):
+        loss = model(torch.ones(2, 4) * step).square().mean()
+        if (fold, step) == (1, 5) and os.environ.get("FAULT") and not Path("failed").exists():
+            Path("failed").touch()
+            torch.empty(2**46, dtype=torch.uint8)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step == 2:
+            torch.save(model.state_dict(), "best.pt")
+    results.append(torch.load("best.pt")["weight"].tolist())
+Path("result").write_text(repr(results))
+"""
+
+
+def test_a_finished_fold_does_not_get_the_file_that_the_next_one_has_saved(jobs):
+    script = jobs.folder / "folds.py"
+    script.write_text(FOLDS)
+    words = [PYTHON, str(script)]
+    run, roomy = run_command(jobs.fresh(), [*guarded_words(), *words], FAULT="1"), run_command(jobs.fresh(), words)
+    assert (run.status, run.report["exact"]) == (0, True) and "saved again" in run.said, run.said
+    assert (run.folder / "result").read_text() == (roomy.folder / "result").read_text()

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from safelaunch.agent.remedies.spill import operations
 from safelaunch.agent.remedies.spill.operations import Spill
 from safelaunch.agent.runtime import device
 
@@ -204,3 +205,12 @@ def test_it_may_begin_and_end_inside_inference_mode(spill):
     with torch.inference_mode():
         spill.disarm()
     assert torch.ones(2).sum() == 2
+
+
+def test_taking_back_a_batch_norm_is_no_write_to_what_autograd_has_saved(worker_with):
+    mean, variance = torch.zeros(3), torch.ones(3)
+    given = torch.ones(2, 3), None, None, mean, variance
+    undo = operations._note_statistics(Spill(worker_with()), torch.ops.aten.cudnn_batch_norm.default, given, {})
+    mean.data.add_(1)
+    undo()
+    assert (mean.tolist(), mean._version) == ([0, 0, 0], 0)
