@@ -59,6 +59,7 @@ def assert_ran_out(run, parallelism):
 def test_split_checkpointing_and_chunked_loss(jobs, script, options, parallelism):
     rungs = ["micro_batch", "checkpointing", "chunked_loss"]
     less = {"room": 62} if script == "loop_job" else {}  # its model makes no mask, and could do without the split
+    less = {"room": 74} if less and options.get("ranks") == 1 else less  # a lone rank holds all shards
     run, roomy = jobs.pair(script, f"ladder=[{','.join(rungs)}]", **with_a_long_sample({**options, **less}))
     run.assert_same_as(roomy)
     assert (run.starts == 1) == (parallelism in ("single", "ddp")), run.said
