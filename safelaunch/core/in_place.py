@@ -61,9 +61,7 @@ class Situation:
     def after_replay(self, *, has_another: bool) -> Decision:
         """One that could not vouch for itself would do no better next time, but for another checkpoint."""
         if has_another:
-            return Decision(
-                "relaunch", "going back to an earlier step", self.stage, self.remedies, step=self.step
-            )
+            return Decision("relaunch", "going back to an earlier step", self.stage, self.remedies, step=self.step)
         remedies = replace(self.remedies, barred=(*self.remedies.barred, "resume"))
         return Decision("relaunch", "the loop cannot be resumed", self.stage, remedies, step=self.step)
 
