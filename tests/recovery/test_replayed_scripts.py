@@ -407,3 +407,14 @@ def test_a_finished_fold_does_not_get_the_file_that_the_next_one_has_saved(jobs)
     run, roomy = run_command(jobs.fresh(), [*guarded_words(), *words], FAULT="1"), run_command(jobs.fresh(), words)
     assert (run.status, run.report["exact"]) == (0, True) and "saved again" in run.said, run.said
     assert (run.folder / "result").read_text() == (roomy.folder / "result").read_text()
+
+
+@rare
+def test_a_finished_fold_that_saves_its_own_file_in_each_attempt_is_not_trained_again(jobs):
+    text = FOLDS.replace("step == 2", "step == 7").replace('"best.pt"', 'f"{fold}.pt"')
+    script = jobs.folder / "folds.py"
+    script.write_text(text.replace("== (1, 5)", "in ((1, 3), (1, 6))").replace('"failed"', 'f"failed-{step}"'))
+    words = [PYTHON, str(script)]
+    run, roomy = run_command(jobs.fresh(), [*guarded_words(), *words], FAULT="1"), run_command(jobs.fresh(), words)
+    assert (run.report["exact"], len(run.report["attempts"]), run.records(Training)[-1].step) == (True, 3, 6), run.said
+    assert (run.folder / "result").read_text() == (roomy.folder / "result").read_text()

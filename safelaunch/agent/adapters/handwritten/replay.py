@@ -100,8 +100,10 @@ class Replay:
         now = {path: written_at(path) for path in self.saved.get("written", {})}
         later = {path: time for path, time in now.items() if time not in (0, self.saved["written"][path])}
         seen.later.update(later)
-        if later and self.receipt.notes.get("has_ended"):
-            self.lack(f"the script's {Path(min(later)).name} has been saved again by a later training")
+        others = (group[0] for group in receipts.signed(self.worker.folder) if group[0].loop != self.receipt.loop)
+        shared = later.keys() & {path for each in others for path in each.notes.get("script_files", ())}
+        if shared and self.receipt.notes.get("has_ended"):
+            self.lack(f"the script's {Path(min(shared)).name} has been saved again by a later training")
 
     def loader_begins(self, count: int, loader: Any) -> None:
         """Dropout draws on the generator that also seeds a shuffle, and it is left out now."""
