@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from safelaunch.agent.runtime import operators, tier
 
 _COMPARISONS = {torch.ops.aten.ne.Scalar, torch.ops.aten.eq.Scalar}
-_RECURRENT = {torch.ops.aten._cudnn_rnn.default, torch.ops.aten._cudnn_rnn_backward.default}
 _CROSS_ENTROPIES, _MEAN = {torch.ops.aten.nll_loss_forward.default, torch.ops.aten.nll_loss2d_forward.default}, 1
 
 
@@ -40,7 +39,8 @@ class Sandbox(TorchDispatchMode):
             if operation is aten.bernoulli_.float:
                 return args[0].fill_(1)
             return args[0] / (1 - args[1]), torch.ones_like(args[0], dtype=torch.bool)
-        if (place := _place_of(operation, "dropout" if operation in _RECURRENT else "dropout_p")) is not None:
+        is_recurrent = "cudnn_rnn" in getattr(operation, "__name__", "")  # or else it may be a fused attention
+        if (place := _place_of(operation, "dropout" if is_recurrent else "dropout_p")) is not None:
             args = tuple(0.0 if index == place else value for index, value in enumerate(args))
             kwargs.pop("dropout_p", None)
         place = 1 if operation in _COMPARISONS else _place_of(operation, "ignore_index")
