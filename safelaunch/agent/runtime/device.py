@@ -125,7 +125,7 @@ def share_of(card: torch.device) -> float:
 
 @contextlib.contextmanager
 def leaving_room(card: torch.device) -> Iterator[None]:
-    """For the driver, which loads each kernel at its first use. On a full card, cuBLAS then fails for good."""
+    """For the driver, which loads each kernel at its first use. On a full card, cuBLAS has been seen to fail."""
     (free, total), before = torch.cuda.mem_get_info(card), share_of(card)
     share = (torch.cuda.memory_reserved(card) + free - min(_DRIVER_BYTES, _DRIVER_SHARE * total)) / total
     torch.cuda.set_per_process_memory_fraction(max(0.0, min(before, share)), card)
