@@ -46,16 +46,19 @@ class FsdpStrategy(Strategy):
         if owner is not None and not torch.is_grad_enabled() and not any(map(_is_sharded, module.parameters())):
             owner.reshard()
 
+    def _flat(self) -> list[Any]:
+        """FSDP 1's parameters."""
+        return [module._handle.flat_param for module in self._outer.modules() if vars(module).get("_handle")]
+
     def weights(self) -> list[torch.Tensor]:
         """With those that FSDP 1 was told to ignore, or that lie outside its wrappers."""
-        flat = [module._handle.flat_param for module in self._outer.modules() if vars(module).get("_handle")]
+        flat = self._flat()
         others = (anatomy.local(each) for each in self.parameters if not (flat and _is_in_a_flat_one(each)))
         # FSDP 1 names its shard only at the first forward, which is also the first time that it holds anything else.
         return [*(getattr(each, "_local_shard", each.data) for each in flat), *others]
 
     def scratch(self) -> list[Any]:
-        flat = [module._handle.flat_param for module in self._outer.modules() if vars(module).get("_handle")]
-        return [value for each in flat for value in vars(each).values() if torch.is_tensor(value)]
+        return [value for each in self._flat() for value in vars(each).values() if torch.is_tensor(value)]
 
     def _write(self, path: Path, optimizers: list[Any], buffer: Buffer, *, shared: bool) -> None:
         tensors.save_shards(_file(path), [*self.weights(), *map(buffer, self.model.buffers())], optimizers)

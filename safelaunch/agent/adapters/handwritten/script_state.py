@@ -110,8 +110,9 @@ class ScriptState:
             raise RuntimeError(counters["registered"])
         counters.update(inputs=rng.digest(counters["inputs"]), loaders=course.loader_random[: counters["loaders"]])
         counters.update(readings=numbers.dump(counters["forwards"]), saves=dict(self.saves))
-        counters.update(skipped=list(course.skipped), kept=self.files(), first_batch=self._first_batch)
-        counters["written"] = {path: written_at(path) * (not course.seen.is_from_later(path)) for path in self.files()}
+        kept = self.files()
+        counters.update(skipped=list(course.skipped), kept=kept, first_batch=self._first_batch)
+        counters["written"] = {path: written_at(path) * (not course.seen.is_from_later(path)) for path in kept}
         counters["outlines"] = course.outlines.dump(counters["forwards"])
         if course.state is state:  # or else the host has run ahead of the step that is saved
             counters.update(self._at_failure or self._tensors())

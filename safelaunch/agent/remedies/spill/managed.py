@@ -43,7 +43,7 @@ class Pool:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """A pool does not go with expandable segments, and a cap on the allocator would count it."""
-        Pool.filling, share, before = self, self._cap(), self.size
+        Pool.filling, share, before = self, device.share_of(self.card), self.size
         options = options_in_force(os.environ)
         is_expandable = "expandable_segments:True" in options
         with torch.cuda.device(self.card):
@@ -62,11 +62,8 @@ class Pool:
                 self._share += added
                 self._set_cap(share + added)
 
-    def _cap(self) -> float:
-        return device.share_of(self.card)
-
     def _set_cap(self, share: float) -> None:
-        if share != self._cap():
+        if share != device.share_of(self.card):
             torch.cuda.set_per_process_memory_fraction(min(1.0, share), self.card)
 
     def allocate(self, size: int) -> int | None:
@@ -86,7 +83,7 @@ class Pool:
         with torch.cuda.device(self.card):
             self._pool = None
             torch.cuda.empty_cache()
-        self._set_cap(self._cap() - self._share)
+        self._set_cap(device.share_of(self.card) - self._share)
 
 
 class Hopeless(dict[Any, list[int]]):
