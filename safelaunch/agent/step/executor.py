@@ -11,7 +11,7 @@ from typing import Any
 
 from safelaunch.agent import remedies
 from safelaunch.agent.checkpoint import files
-from safelaunch.agent.remedies import Site, micro_batch
+from safelaunch.agent.remedies import Site, micro_batch, uncompiled
 from safelaunch.agent.remedies.max_length import Truncation
 from safelaunch.agent.remedies.micro_batch import Part
 from safelaunch.agent.runtime import anatomy, failures
@@ -93,7 +93,7 @@ class Executor:
         tokens = cost.part_tokens(self.planner.shape, treatment, self.worker.policy)
         drops_cache = checking.suspects(treatment) and not (site.evaluating or self.status.uses_cache)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self.strategy.eager())
+            stack.enter_context(self.eager(treatment))
             if treatment.part_tokens:
                 stack.enter_context(files.noting_saves(self._note_save))
             for config in anatomy.configs(model) if drops_cache else ():
@@ -104,6 +104,11 @@ class Executor:
                 here = replace(site, blocks=blocks, head=head, tokens=tokens, decline=decline)
                 stack.enter_context(remedies.find(name).applied(here))
             yield
+
+    def eager(self, treatment: Treatment) -> contextlib.AbstractContextManager[None]:
+        """A split alone stays outside the model, so a compiled function in it, such as flex attention, can stay so."""
+        is_inside = self.strategy.compiled or treatment.switches - {"allocator"}
+        return uncompiled.applied() if is_inside else contextlib.nullcontext()
 
     def note_guess(self, name: str) -> None:
         self.worker.doubt("micro_batch", f"no check has shown how `{name}` is put together from a split batch")

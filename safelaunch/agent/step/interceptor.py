@@ -175,7 +175,7 @@ class Interceptor:
         def forward(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             return self._in_parts(functools.partial(call, original), as_batch(args, kwargs), treatment)
 
-        with self.strategy.eager(), wrapped(self.strategy.model, "forward", forward):
+        with self.executor.eager(treatment), wrapped(self.strategy.model, "forward", forward):
             return call(self.root, batch.inputs)
 
     def _in_parts(self, run: Callable[[Any], Any], batch: Batch, treatment: Treatment, replica: Any = None) -> Any:

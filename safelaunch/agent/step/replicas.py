@@ -113,7 +113,11 @@ class ReplicaInterceptor(Interceptor):
             return original([functools.partial(treated, replica) for replica in replicas], *given)
 
         wrapper = self.wrapper
-        with self.strategy.eager(), wrapped(wrapper, "parallel_apply", apply), wrapped(wrapper, "gather", _gather):
+        with (
+            self.executor.eager(treatment),
+            wrapped(wrapper, "parallel_apply", apply),
+            wrapped(wrapper, "gather", _gather),
+        ):
             return call(self.root, batch.inputs)
 
 

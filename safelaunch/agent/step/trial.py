@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from safelaunch.agent.remedies import Site
+from safelaunch.agent.remedies import Site, uncompiled
 from safelaunch.agent.remedies.micro_batch import Part
 from safelaunch.agent.remedies.sandbox import Sandbox
 from safelaunch.agent.runtime import gradients, places, traces
@@ -63,6 +63,7 @@ class Trials:
         strategy = self._strategy
         with (
             strategy.apart(is_trial=True),
+            uncompiled.applied(),  # torch would never compile what it has once met in the sandbox
             traces.unheard(strategy.parameters),
             (real := self._site.variables_of_a_pass()).as_then(),
         ):

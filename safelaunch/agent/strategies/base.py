@@ -94,10 +94,6 @@ class Strategy:
         """Whether the gradients' versions show which of them a failed backward had finished."""
         return True
 
-    def eager(self) -> Any:
-        """A compiled graph would ignore the remedies, or be compiled anew for each."""
-        return torch.compiler.set_stance("force_eager") if self.compiled else contextlib.nullcontext()
-
     def part(self, *, last: bool) -> AbstractContextManager[Any]:
         """Around the forward and backward of one part."""
         return contextlib.nullcontext()
