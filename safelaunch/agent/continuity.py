@@ -16,6 +16,7 @@ from safelaunch.agent.remedies import Site
 from safelaunch.agent.runtime import anatomy, rng
 from safelaunch.agent.runtime.chance_seeds import chance_seeds_of, seed_anew
 from safelaunch.agent.step.trace_watch import TraceWatch
+from safelaunch.core.checking import is_a_turn
 from safelaunch.core.receipts import Receipt
 from safelaunch.core.records import Lossy, Unverified
 
@@ -64,15 +65,14 @@ class Continuity:
         yield
         self.forget_weights()
         self._evaluations += 1
-        self._note_likeness(f"evaluation {self._evaluations}", is_due=_is_a_power_of_two(self._evaluations))
+        self._note_likeness(f"evaluation {self._evaluations}", is_due=is_a_turn(self._evaluations))
 
     def between_steps(self) -> None:
-        if self._status.world > 1 and _is_a_power_of_two(self._status.step - self._status.first_step):
+        if self._status.world > 1 and is_a_turn(self._status.step - self._status.first_step):
             self._note_likeness("step", is_due=True)
 
     def _note_likeness(self, occasion: str, *, is_due: bool) -> None:
-        """The other ranks can save for one that is killed only if each has the whole model."""
-        if self._side and self._status.world > 1 and not self._strategy.sharded:
+        if self._side and self._status.has_twins:
             with self._worker.guard("saving"):
                 changed = self._side.changed({*self._training.changed, *self._evaluation.changed}, is_due=is_due)
                 if changed is not None:
@@ -215,10 +215,6 @@ class Continuity:
             with self._worker.guard("saving"):
                 self._side.note_first_update()
         log_files_of(self._worker).settle()
-
-
-def _is_a_power_of_two(count: int) -> bool:
-    return not count & (count - 1)
 
 
 def _settings(optimizers: list[Any]) -> dict[str, float]:

@@ -60,8 +60,7 @@ class SavedLoop:
             self.worker.tell(f"no more checkpoints are made for this job, because {why}")
 
     def mark_draws(self, random: dict[str, Any]) -> None:
-        """The other ranks can save for one that is killed only if each has the whole model."""
-        if self.status.world > 1 and not self.strategy.sharded and "resume" in self.can:
+        if self.status.has_twins and "resume" in self.can:
             with self.worker.guard("saving"):
                 draw_marks_of(self.worker, self.status.rank).add(random)
 

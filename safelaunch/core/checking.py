@@ -19,6 +19,11 @@ def suspects(treatment: Treatment) -> list[Capability]:
     return [name for name in REEXECUTING if name in rungs]
 
 
+def is_a_turn(count: int) -> bool:
+    """The 1st, 2nd, 4th, 8th... time."""
+    return not count & (count - 1)
+
+
 def tokens_that_fit(appetite: Appetite, room: float, tiers: int, *, evaluating: bool) -> float:
     """In one piece, with so many of spill's tiers. The first moves what is kept for backward, and the second all."""
     kept = 0 if evaluating or tiers else appetite.activations

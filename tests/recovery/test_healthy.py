@@ -70,7 +70,7 @@ torch.manual_seed(0)
 class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.layer, self.best_step = torch.nn.Linear(4, 4), None
+        self.layer, self.best_step, self.notes = torch.nn.Linear(4, 4), None, open("notes.txt", "w", buffering=1)
     def training_step(self, batch):
         self.log("score", abs(self.current_epoch - 1.0))
         return self.layer(batch).square().mean()
@@ -80,12 +80,15 @@ class Model(lightning.LightningModule):
         self.best_step = self.global_step
         torch.save(self.layer.bias, "best.pt")
         Path("best.txt").write_text(str(self.global_step))
+        Path("exports", str(self.global_step)).mkdir(parents=True, exist_ok=True)
+        print(torch.rand(()).item(), file=self.notes)
 if sys.argv[1] == "loads":
     Model.on_load_checkpoint = lambda self, checkpoint: None
 best = lightning.pytorch.callbacks.ModelCheckpoint("out", monitor="score")
 trainer = lightning.Trainer(max_epochs=4, logger=False, callbacks=[best], accelerator="cpu")
 trainer.fit(model := Model(), torch.utils.data.DataLoader(torch.randn(4, 4), 2))
-Path("result").write_text(repr((model.best_step, torch.load("best.pt").tolist(), Path("best.txt").read_text())))
+texts = [Path(name).read_text() for name in ("best.txt", "notes.txt")] + sorted(map(str, Path("exports").iterdir()))
+Path("result").write_text(repr((model.best_step, torch.load("best.pt").tolist(), texts, torch.rand(()).item())))
 """
 
 

@@ -37,11 +37,13 @@ class Replacements(Place):
     def __init__(self, owner: Any, assigned: frozenset[str]) -> None:
         super().__init__(type(owner).__name__, vars(owner))
         public = (key for key in vars(owner) if key in assigned and not key.startswith("_"))
-        self._first = {key: id(self.holder[key]) for key in public}
+        self._first: dict[str, int | None] = {key: id(self.holder[key]) for key in public}
 
     def read(self) -> dict[Any, Any]:
+        """The first object is forgotten once it has been replaced, since a later one may get its `id`."""
+        self._first = {key: then if id(self.holder.get(key)) == then else None for key, then in self._first.items()}
         found = ((key, self.holder.get(key), then) for key, then in self._first.items())
-        return {f"{key}()": id(now) != then and not isinstance(now, _SETTINGS) for key, now, then in found}
+        return {f"{key}()": then is None and not isinstance(now, _SETTINGS) for key, now, then in found}
 
     def put(self, key: Any, value: Any) -> None:
         """The job has to do that again itself."""

@@ -162,6 +162,11 @@ class _Sealed(FileGuard):
     def __init__(self) -> None:
         self._thread = threading.get_ident()
         super().__init__({}, 0, nothing)
+        self.patches.enter_context(wrapped(os, "mkdir", self._make_folder))
+
+    def _make_folder(self, original: Callable[..., None], path: Any, *args: Any, **options: Any) -> None:
+        if not self._is_old(_path(path)):
+            original(path, *args, **options)
 
     def _is_old(self, path: Path | None) -> bool:
         return path is not None and threading.get_ident() == self._thread

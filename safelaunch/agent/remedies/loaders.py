@@ -15,6 +15,7 @@ from safelaunch.agent.checkpoint.omissions import Sources
 from safelaunch.agent.runtime import rng
 from safelaunch.agent.runtime.patching import wrap
 from safelaunch.agent.runtime.worker import Worker
+from safelaunch.core.checking import is_a_turn
 from safelaunch.core.records import Lossy, Unverified
 
 
@@ -50,7 +51,7 @@ def apply(worker: Worker) -> None:
         batch = original(fetcher, indices)
         if not rng.are_alike(start, rng.on_host()):
             _announce(worker, "the dataset draws other random numbers with fewer workers")
-        elif not count & (count - 1):  # in the 1st, 2nd, 4th and so on, the same samples must come again
+        elif is_a_turn(count):  # the same samples must come again
             first, batch = rng.digest(batch), None
             if rng.digest(batch := original(fetcher, indices)) != first:
                 _announce(worker, "the dataset changes as it is read, so fewer workers give other samples")

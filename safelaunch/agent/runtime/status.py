@@ -63,3 +63,8 @@ class Status:
     is_unsure: bool = True  # of the room that the optimizer will find
     in_model: Callable[[], AbstractContextManager[Any]] = nullcontext  # around a call that the script has not made
     thread: int = field(default_factory=threading.get_ident)  # that trains
+
+    @property
+    def has_twins(self) -> bool:
+        """Other ranks hold the whole model too, so they can save for this one if it is killed."""
+        return self.world > 1 and not self.is_sharded

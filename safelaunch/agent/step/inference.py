@@ -21,6 +21,7 @@ from safelaunch.agent.runtime.worker import Worker
 from safelaunch.agent.step import backward, outputs
 from safelaunch.agent.step.arming import Kind, arming_of
 from safelaunch.core import checking, in_place, interruptions
+from safelaunch.core.checking import is_a_turn
 from safelaunch.core.records import Checked, Failure, Lossy, Treated, Unverified
 from safelaunch.core.rungs import Treatment
 
@@ -218,7 +219,7 @@ class Inference:
     ) -> str | None:
         """In the 1st, 2nd, 4th... split, the last row of a part must come out the same when it runs alone."""
         self._splits += 1
-        if self._splits & (self._splits - 1):
+        if not is_a_turn(self._splits):
             return None
         if len(rows) < 2:
             if not self._probe and _has_a_list_of_one(together):

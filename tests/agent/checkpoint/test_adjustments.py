@@ -268,3 +268,12 @@ def test_an_object_that_a_hook_has_put_on_the_trainer_must_be_put_there_again(he
     after.take(before.to_save((), {}))
     second.eval_dataset = [1] if again else second.eval_dataset
     assert after.first_in_doubt(saved_in_step=False) == name
+
+
+def test_a_third_object_is_not_taken_for_the_first_whose_id_it_has_got():
+    owner = SimpleNamespace(rows=[0])
+    place, first = Replacements(owner, frozenset({"rows"})), owner.rows
+    owner.rows = [1]
+    place.read()
+    owner.rows = first
+    assert place.read() == {"rows()": True}

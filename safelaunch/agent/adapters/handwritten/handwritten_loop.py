@@ -75,7 +75,6 @@ class HandwrittenLoop(Loop):
         self._watching: Arrival | None = None  # until the next update
         self.place: Place | None = None  # the call in hand, or the one that failed
         self._inside = self._step_is_open = self._has_closure = self._is_stepping = self._has_ended = False
-        self.thread = threading.get_ident()
         self._after_replay = contextlib.ExitStack()
         self.status.reads_batch_later = True
         self.status.in_model = lambda: replaced(readings.now, "in_charge", None)
@@ -146,8 +145,7 @@ class HandwrittenLoop(Loop):
         self._stand_in(self._intercept)
 
     def _spooled(self, numbers: Readings) -> Readings:
-        """The other ranks can save for one that is killed only if each has the whole model."""
-        if self._spool and self.status.world > 1 and not self.strategy.sharded:
+        if self._spool and self.status.has_twins:
             self._spool.begin(numbers.keys, numbers.values)
             numbers.also = self._spool.add
         return numbers
@@ -285,7 +283,7 @@ class HandwrittenLoop(Loop):
 
     def batch_begins(self) -> None:
         """At a fetch or a forward. Registered objects are saved and loaded at the first of these after a step."""
-        if threading.get_ident() != self.thread:  # one that fetches ahead
+        if threading.get_ident() != self.status.thread:  # one that fetches ahead
             return
         if self._updated:
             self._end_early()
@@ -313,7 +311,7 @@ class HandwrittenLoop(Loop):
     def _intercept(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or self._inside or other_calls.is_one(self, args, kwargs):
             return self.call(*args, **kwargs)
-        self.thread = self.status.thread = threading.get_ident()
+        self.status.thread = threading.get_ident()
         self.batch_begins()
         if torch.is_grad_enabled() and self.stretch != IN_STEP:
             self._enter(IN_STEP)
@@ -396,7 +394,7 @@ class HandwrittenLoop(Loop):
     def _has_moved_on(self) -> bool:
         """A loop is seen to have ended only as the next begins, by when the script may have loaded its best weights."""
         has_loaded = self.stretch == BEFORE_FORWARD and self._writes != self.strategy.parameters[-1]._version
-        return has_loaded or self._script.followers.are_others(followers.stack(self.thread))
+        return has_loaded or self._script.followers.are_others(followers.stack(self.status.thread))
 
     def end(self) -> None:
         if self.replay:

@@ -34,7 +34,6 @@ class Course(Protocol):
     site: Site
     seen: Sightings
     state: LoopState
-    thread: int
     forwards: int
     stretch: int
     place: Place | None
@@ -56,7 +55,7 @@ class ScriptState:
 
     def note_start(self, first_batch: str | None) -> None:
         self._first_batch = first_batch
-        self.followers.note_start(followers.stack(self._course.thread), self._course.site)
+        self.followers.note_start(followers.stack(self._course.site.status.thread), self._course.site)
 
     def note_save(self, target: Path) -> None:
         self.saves[files.key(self._course.forwards, target)] = str(target)
@@ -75,11 +74,11 @@ class ScriptState:
         self._at_failure = self._tensors(*(frame for frame, _ in traceback.walk_tb(error.__traceback__)))
 
     def _tensors(self, *frames: Any) -> dict[str, Any]:
-        return self.followers.to_save(self.followers.find([*followers.stack(self._course.thread), *frames]))
+        return self.followers.to_save(self.followers.find([*followers.stack(self._course.site.status.thread), *frames]))
 
     def saver(self, save_tensors: Save) -> Save:
         course = self._course
-        is_beside = threading.get_ident() != course.thread and self._at_failure is None
+        is_beside = threading.get_ident() != course.site.status.thread and self._at_failure is None
         deadline = time.monotonic() + _BORDER_SECONDS * is_beside
         while course.stretch == AFTER_UPDATE and time.monotonic() < deadline:
             time.sleep(0.01)

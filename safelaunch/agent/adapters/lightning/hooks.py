@@ -219,7 +219,7 @@ class LightningHooks:
             "metrics": dict(trainer._logger_connector._callback_metrics),
             "logged": dict(trainer._logger_connector._logged_metrics),
             "means": self.means.note(),
-            "modes": None if model.training else [each.training for each in model.modules()],
+            "in_training": None if model.training else [name for name, each in model.named_modules() if each.training],
         }
 
     def _restore(self) -> None:
@@ -235,8 +235,9 @@ class LightningHooks:
 
     def _restore_modes(self, saved: dict[str, Any]) -> None:
         """Lightning does not call `train()`, so an `eval()` in one of the job's hooks lasts."""
-        for module, is_training in zip(self.trainer.lightning_module.modules(), saved.get("modes") or ()):
-            module.training = is_training
+        if (in_training := saved.get("in_training")) is not None:
+            for name, module in self.trainer.lightning_module.named_modules():
+                module.training = name in in_training
 
     def _restore_rows(self, step: int) -> None:
         """A CSVLogger deletes the file that it finds in its folder."""
@@ -354,7 +355,7 @@ class LightningHooks:
         return result
 
     def _note_monitors(self, after: str) -> None:
-        if self.trainer.world_size > 1 and not self.loop.strategy.sharded and "resume" in self.loop.can:
+        if self.loop.status.has_twins and "resume" in self.loop.can:
             with self.worker.guard("saving"):
                 self.monitors.note(after, self.trainer.global_step)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ from safelaunch.agent.adapters import fitting
 from safelaunch.agent.adapters.lightning.steps import Steps, reads
 from safelaunch.agent.checkpoint import files, tensors
 from safelaunch.agent.checkpoint.past import Save
+from safelaunch.agent.runtime import rng
+from safelaunch.agent.runtime.muted_files import muted
 from safelaunch.agent.runtime.patching import replaced
 from safelaunch.agent.runtime.traces import Variables
 from safelaunch.agent.runtime.worker import Worker
@@ -91,11 +93,23 @@ class LightningLoop(fitting.FittingLoop):
         trainer, goes_on = self.trainer, threading.get_ident() == self.status.thread
         with contextlib.ExitStack() as stack:
             if goes_on:
-                before = Variables(trainer.lightning_module, *trainer.callbacks)
-                stack.callback(before.with_tensors(copies=True).restore)
+                stack.enter_context(self._taken_back())
             with files.untouched(), replaced(trainer.strategy, "optimizer_state", lambda _: {}):
                 checkpoint = trainer._checkpoint_connector.dump_checkpoint(False)
             tensors.write(checkpoint, path)
+
+    @contextlib.contextmanager
+    def _taken_back(self) -> Iterator[None]:
+        before = Variables(self.trainer.lightning_module, *self.trainer.callbacks).with_tensors(copies=True)
+        draws = rng.Draws(memory.where for memory in self.strategy.memories)
+        try:
+            with muted(value for _, _, value in before.items()):
+                yield
+        finally:
+            if draws.have_moved():
+                draws.rewind()
+            if name := before.restore():
+                self.worker.doubt("resume", f"for a checkpoint of ours, `on_save_checkpoint` has changed `{name}`")
 
 
 def _has_state_in_hooks(owner: Any) -> bool:
