@@ -209,6 +209,11 @@ class Continuity:
         if receipt and (detail := self._side and self._side.doubt()):
             self._worker.write(Unverified("resume", detail, receipt.step))
 
+    def vouch_at_the_end(self) -> None:
+        """A resume that had no step left comes to no update."""
+        if self._resumed and self._side and (detail := self._side.doubt_about_rank()):
+            self._worker.write(Unverified("resume", detail, self._resumed.step))
+
     def _before_first_update(self) -> None:
         self._has_updated = True
         if self._side:

@@ -266,6 +266,7 @@ class Loop(SavedLoop):
         self.arming.close()
         with self.worker.guard("ending"):
             self._skips.look()
+            self.continuity.vouch_at_the_end()
             self.monitor.report_progress(self.rescuer.lag.sure_step(self.status.step))
             self.checkpoints.end()
             self.worker.last = replace(self.footprint(), pending=0), tuple(sorted(self.can))

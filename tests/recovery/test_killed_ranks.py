@@ -18,7 +18,10 @@ class Model(lightning.LightningModule):
         super().__init__()
         self.layers = torch.nn.Sequential(torch.nn.Linear(4, 4), *[torch.nn.BatchNorm1d(4)] * (habit == "norm"))
     def on_train_batch_start(self, *_):
-        if (self.global_step, self.global_rank) == (7, 0):
+        if (self.global_step, self.global_rank) == (7, 0) and not sys.argv[2:]:
+            fail()
+    def on_validation_start(self):
+        if (self.global_step, self.global_rank) == (10, 0):
             fail()
     def training_step(self, batch):
         return self.layers(batch).square().mean()
@@ -57,6 +60,13 @@ def test_it_gets_its_own_scores_back_and_stops_as_early(jobs):
 def test_what_is_lost_with_it_is_named(jobs, habit, why):
     run, _ = pair(jobs, LIGHTNING, habit, ranks=2, fault="kill")
     assert (run.status, run.report["fidelity"]) == (0, "unverified") and why in run.said, run.said
+
+
+@rare
+def test_so_it_is_if_no_step_is_left(jobs):
+    run, _ = pair(jobs, LIGHTNING.replace("max_epochs=8", "max_epochs=5"), "history", "last", ranks=2, fault="kill")
+    assert (run.records(Training)[-1].step, run.report["fidelity"]) == (10, "unverified"), run.said
+    assert "`Own.history`" in run.said
 
 
 BY_HAND = """

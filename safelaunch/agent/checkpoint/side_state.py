@@ -119,16 +119,21 @@ class SideState:
         if self._receipt:
             self._adjustments.take(self._receipt.notes, self._parted or ())
 
+    def doubt_about_rank(self) -> str | None:
+        """If it was killed, and has been given another's values."""
+        if self._parted is None:
+            return "a rank was killed, and its own values are not known"
+        now = self._adjustments.changed() if self._parted else {}
+        name = next((name for name, then in self._parted.items() if now.get(name) != then), None)
+        return name and f"a rank was killed, and its `{name}` is not known"
+
     def doubt(self) -> str | None:
         """Once, as the first step after a resume updates the weights."""
         notes, self._receipt = self._receipt.notes if self._receipt else {}, None
         if notes and "adjusted" not in notes:
             return "it was saved by a release that did not look at the job's own values"
-        if notes and self._parted is None:
-            return "a rank was killed, and its own values are not known"
-        now = self._adjustments.changed() if self._parted else {}
-        if name := next((name for name, then in (self._parted or {}).items() if now.get(name) != then), None):
-            return f"a rank was killed, and its `{name}` is not known"
+        if notes and (detail := self.doubt_about_rank()):
+            return detail
         if name := self._adjustments.first_in_doubt(saved_in_step=notes.get("in_step", False)):
             return f"the job's code had changed `{name}`, and it is not as it was saved"
         if name := self._sources.first_behind(notes.get("sources", {})):
