@@ -40,6 +40,7 @@ class Worker:
     exited: Exited | None = None
     reaped: int | None = None
     longest_save: float = 0.0
+    rescued: Saved | None = None  # by any rank of its loop
     locks: set[str] = field(default_factory=set)
 
     heartbeat: Heartbeat | None = None
@@ -79,7 +80,7 @@ class Worker:
     @property
     def step(self) -> int | None:
         failed = self.failure and self.failure.record.diagnosis
-        seen = (self.heartbeat, self.progress, self.trained, self.training, self.exited, failed)
+        seen = (self.heartbeat, self.progress, self.trained, self.training, self.exited, self.rescued, failed)
         return max((source.step for source in seen if source and source.step is not None), default=None)
 
     @property
@@ -105,7 +106,7 @@ class Worker:
         if isinstance(record, Hello):  # after an exec
             self.hello, self.exited = record, None
         elif isinstance(record, Training):
-            self.training, self.trained = record, None
+            self.training, self.trained, self.rescued = record, None, None
             self.beat_before_loop = self.heartbeat.beat if self.heartbeat else 0
         elif isinstance(record, Progress):
             self.progress = record
@@ -137,9 +138,17 @@ class Roster:
             self.reap(record.host, record.pid, record.status)
         elif entry.writer in self.by_writer:
             self.by_writer[entry.writer].learn(entry)
+            if isinstance(record, Saved) and record.reason == "rescue":
+                self._share(self.by_writer[entry.writer], record)
         elif isinstance(record, Hello):
             status = self._statuses.pop((record.host, record.pid), None)
             self.by_writer[entry.writer] = Worker(record, entry.time, entry.time, reaped=status)
+
+    def _share(self, saver: Worker, saved: Saved) -> None:
+        """A rank that was killed had come as far as the others, whatever its last heartbeat says."""
+        for each in self.workers:
+            if each.hello.stage == saver.hello.stage and each.training and each.training.world > 1:
+                each.rescued = saved
 
     def reap(self, host: str, pid: int, status: int) -> None:
         worker = next((w for w in self.workers if (w.hello.host, w.hello.pid) == (host, pid)), None)

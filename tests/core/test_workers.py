@@ -2,7 +2,18 @@ import pytest
 
 from safelaunch.core.control import Heartbeat
 from safelaunch.core.journal import Entry
-from safelaunch.core.records import BuildLock, Diagnosis, Exited, Failure, Hello, Progress, Reaped, Trained, Training
+from safelaunch.core.records import (
+    BuildLock,
+    Diagnosis,
+    Exited,
+    Failure,
+    Hello,
+    Progress,
+    Reaped,
+    Saved,
+    Trained,
+    Training,
+)
 from safelaunch.core.workers import Roster
 
 
@@ -75,3 +86,10 @@ def test_a_heartbeat_gives_the_phase_unless_the_records_are_ahead_of_it(records,
     (worker,) = roster_of(("a", hello(1)), *(("a", record) for record in records)).workers
     worker.heartbeat = Heartbeat(1, 1, step, seen)
     assert worker.phase == phase
+
+
+@pytest.mark.parametrize(("world", "step"), [(2, 13), (1, 10)])
+def test_a_killed_rank_had_reached_the_step_that_another_has_saved(world, step):
+    training = Training("trainer", "ddp", "cpu", step=10, world=world)
+    begun = [event for name, pid in (("a", 1), ("b", 2)) for event in ((name, hello(pid)), (name, training))]
+    assert roster_of(*begun, ("b", Saved(13, "path", "rescue"))).workers[0].step == step
