@@ -182,6 +182,8 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names((), "torch", "_foreach_zero_"),
         Names(ON_CHECKPOINTS, "torch.jit", "RecursiveScriptModule.save ScriptModule.save"),
         Names(ON_CHECKPOINTS, "queue:Queue", "put"),
+        Names(ON_CHECKPOINTS, "multiprocessing.queues", "Queue.put JoinableQueue.put"),
+        Names(ON_CHECKPOINTS, "multiprocessing.process:BaseProcess", "__init__"),
         Names(ON_CHECKPOINTS, "multiprocessing.pool:Pool", "apply_async _map_async imap imap_unordered"),
         Names(ON_CHECKPOINTS, "concurrent.futures", "ThreadPoolExecutor.submit ProcessPoolExecutor.submit"),
         Names(ON_CHECKPOINTS, "os", "replace rename link fsync"),
@@ -203,7 +205,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names(ON_BATCHES, "torch.nn.parallel:DistributedDataParallel", "_pre_forward _post_forward"),
         Names(ON_BATCHES, "torch.nn.parallel:DistributedDataParallel", ".require_backward_grad_sync"),
         Names(ON_BATCHES, "torch.nn.parallel:DistributedDataParallel", ".require_forward_param_sync"),
-        Names((), "torch.nn.parallel:DistributedDataParallel", "._comm_hooks"),
+        Names((), "torch.nn.parallel:DistributedDataParallel", "._comm_hooks ._join_config"),
         Names(ON_BATCHES, "torch.distributed.utils", "_to_kwargs"),
     ),
     "fsdp": (

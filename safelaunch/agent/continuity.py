@@ -21,6 +21,7 @@ from safelaunch.core.receipts import Receipt
 from safelaunch.core.records import Lossy, Unverified
 
 _LOST_DRAWS = "a rank that was killed has lost its random state, and draws other numbers"
+_TRAINED = "the weights and the optimizer"
 
 
 class Continuity:
@@ -72,11 +73,13 @@ class Continuity:
             self._note_likeness("step", is_due=True)
 
     def _note_likeness(self, occasion: str, *, is_due: bool) -> None:
-        if self._side and self._status.has_twins:
+        if self._status.has_twins and "resume" in self._status.can:
             with self._worker.guard("saving"):
-                changed = self._side.changed({*self._training.changed, *self._evaluation.changed}, is_due=is_due)
+                by_passes = {*self._training.changed, *self._evaluation.changed}
+                changed = self._side.changed(by_passes, is_due=is_due) if self._side else {}
                 if changed is not None:
-                    likeness.note(self._worker, self._status, occasion, changed)
+                    trained = {_TRAINED: self._strategy.trained_digest()} if is_due else {}
+                    likeness.note(self._worker, self._status, occasion, {**changed, **trained})
 
     def hold_values(self) -> None:
         """Until they are released, the job's own values are saved as they are now."""
@@ -141,9 +144,12 @@ class Continuity:
         """Of a checkpoint that has been loaded."""
         self._freeze(receipt)
         self.note_start()
+        place, is_anothers = (self._status.rank, self._status.world), receipt.notes.get("is_anothers")
+        parted = likeness.parted(self._worker, receipt.loop, *place) if is_anothers else {}
+        if parted is None or parted.pop(_TRAINED, None):
+            self._worker.doubt("resume", "a rank was not saved, and may have had other weights or optimizer state")
         if self._side:
-            place, is_anothers = (self._status.rank, self._status.world), receipt.notes.get("is_anothers")
-            self._side.take(receipt, likeness.parted(self._worker, receipt.loop, *place) if is_anothers else {})
+            self._side.take(receipt, parted or {})
             self._resumed, log_files_of(self._worker).is_resumed = receipt, True
             read_back_of(self._worker).resumed_from = receipt.written_ns / 1e9
             with self._worker.guard("files"):

@@ -64,7 +64,8 @@ def test_what_is_lost_with_it_is_named(jobs, habit, why):
 
 @rare
 def test_so_it_is_if_no_step_is_left(jobs):
-    run, _ = pair(jobs, LIGHTNING.replace("max_epochs=8", "max_epochs=5"), "history", "last", ranks=2, fault="kill")
+    script = LIGHTNING.replace("max_epochs=8", "max_epochs=5").replace("[own, stopping, best]", "[own]")
+    run, _ = pair(jobs, script, "history", "last", ranks=2, fault="kill")
     assert (run.records(Training)[-1].step, run.report["fidelity"]) == (10, "unverified"), run.said
     assert "`Own.history`" in run.said
 

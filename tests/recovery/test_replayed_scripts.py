@@ -268,3 +268,83 @@ Path("result").write_text(repr(kept[0](rows).tolist()))
 def test_a_snapshot_that_hides_its_weights_is_not_left_untrained(jobs, kind, resumed_at):
     run, roomy = pair(jobs, SEALED, kind)
     assert (run.status, run.records(Training)[-1].step, result(run)) == (0, resumed_at, result(roomy)), run.output
+
+
+TIDY = """
+torch.manual_seed(0)
+model, best = torch.nn.Linear(4, 4), None
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+try:
+    for step in range(8):
+        if step == 2:
+            best = {name: each.clone() for name, each in model.state_dict().items()}
+        loss = model(torch.ones(2, 4) * step).square().mean()
+        if (step, sys.argv[1]) == (5, "in_step"):
+            fail()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if (step, sys.argv[1]) == (5, "after_step"):
+            fail()
+    Path("result").write_text(repr(model.weight.tolist()))
+finally:
+    model.load_state_dict(best)
+"""
+
+
+@pytest.mark.parametrize("where", ["in_step", pytest.param("after_step", marks=rare)])
+def test_weights_that_a_script_loads_on_its_way_out_are_not_trained_on(jobs, where):
+    run, roomy = pair(jobs, TIDY, where)
+    assert (run.status, run.report["fidelity"], result(run)) == (0, "identical", result(roomy)), run.said
+
+
+SENDING = """
+import multiprocessing
+def judge(inbox):
+    Path("result").write_text(repr([each.sum().item() for each in iter(inbox.get, None)]))
+inbox = multiprocessing.Queue()
+other = multiprocessing.Process(target=judge, args=(inbox,), daemon=True)
+other.start()
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for step in range(8):
+    if step == 5:
+        fail()
+    model(torch.ones(2, 4) * step).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    inbox.put(model.weight.detach().clone())
+inbox.put(None)
+other.join()
+"""
+
+
+@rare
+def test_another_process_is_never_left_with_the_weights_of_a_replay(jobs):
+    run, roomy = pair(jobs, SENDING)
+    assert (run.status, run.report["fidelity"], result(run)) == (0, "identical", result(roomy)), run.said
+
+
+SPAWNING = """
+def train(rank):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(8):
+        if step == 5:
+            fail()
+        model(torch.ones(2, 4) * step).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.save(model.weight.data, "final.pt")
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(train)
+    Path("result").write_text(repr(torch.load("final.pt").tolist()))
+"""
+
+
+@rare
+def test_a_parent_that_loads_what_its_ranks_have_trained_has_not_resumed_by_itself(jobs):
+    run, roomy = pair(jobs, SPAWNING)
+    assert (run.status, run.report["fidelity"], result(run)) == (0, "identical", result(roomy)), run.said

@@ -20,6 +20,7 @@ from safelaunch.agent.step import backward
 from safelaunch.agent.step.arming import Kind, arming_of
 from safelaunch.agent.step.other_models import other_models_of
 from safelaunch.core import journal, receipts, words
+from safelaunch.core.records import Hello, Training
 from safelaunch.core.rungs import OLD_FOLDERS
 from safelaunch.diagnosis import faults
 
@@ -71,8 +72,16 @@ def _doubt_own_resume(worker: Worker) -> None:
     """Where no loop has begun to tell that by its weights."""
     with worker.guard("saving"):
         has_loaded = finder_of(worker).seen.newest_load > worker.folder.plan(1).stat().st_mtime
-        if has_loaded and not (worker.has_trained or _is_tried_again(worker)):
+        if has_loaded and not (worker.has_trained or _has_left_it_to_others(worker) or _is_tried_again(worker)):
             worker.doubt("resume", words.RESUMED_ITSELF)
+
+
+def _has_left_it_to_others(worker: Worker) -> bool:
+    """As the parent of `torch.multiprocessing.spawn` does, which then loads what they have trained."""
+    entries = journal.read(worker.folder.journal)
+    hellos = journal.select(entries, Hello, attempt=worker.attempt)
+    kin = {each.writer for each in hellos if each.record.stage == worker.stage}
+    return any(each.writer in kin for each in journal.select(entries, Training))
 
 
 def _is_tried_again(worker: Worker) -> bool:

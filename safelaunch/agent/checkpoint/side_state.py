@@ -32,11 +32,12 @@ class SideState:
     ) -> None:
         """`unsaved` are those of the callbacks that export no state. The framework calls the `functions` too."""
         own, model = [each for each in callbacks if own_code.own_bases(each.__class__)], strategy.model
+        functions = [*functions, *strategy.own_hooks()]
         reached = functools.partial(variables, *own, *functions, *places.of_optimizers(strategy.optimizers))
         self._adjustments = Adjustments(reached, model, owner, own, lambda: [*schedulers(), *generators_of(loaders)])
         self._strategy, self._copies, self._sources = strategy, Copies(model, variables, unsaved), Sources(loaders)
         self._receipt: Receipt | None = None  # until the first update after it
-        self._parted: dict[str, Any] | None = {}
+        self._parted: dict[str, Any] = {}
         self._reached, self._collators = reached, collators_generator(loaders)
         self._loaders, self._samples = loaders, None
         with strategy.worker.guard("data"):
@@ -106,8 +107,8 @@ class SideState:
     def _is_out_of_time(self, now: float) -> bool:
         return self._spent > _FREE_SECONDS + _HOLD_SHARE * (now - self._began)
 
-    def take(self, receipt: Receipt, parted: dict[str, Any] | None) -> None:
-        """`parted` are the values in which this rank had differed from the one that was saved, if that is known."""
+    def take(self, receipt: Receipt, parted: dict[str, Any]) -> None:
+        """`parted` are the values in which this rank had differed from the one that was saved."""
         self._receipt, self._parted = receipt, parted
 
     def has_other_samples(self, receipt: Receipt) -> bool:
@@ -117,12 +118,10 @@ class SideState:
     def put_back(self) -> None:
         """The hooks for the start of the training, or of the epoch that is resumed, have run a second time."""
         if self._receipt:
-            self._adjustments.take(self._receipt.notes, self._parted or ())
+            self._adjustments.take(self._receipt.notes, self._parted)
 
     def doubt_about_rank(self) -> str | None:
         """If it was killed, and has been given another's values."""
-        if self._parted is None:
-            return "a rank was killed, and its own values are not known"
         now = self._adjustments.changed() if self._parted else {}
         name = next((name for name, then in self._parted.items() if now.get(name) != then), None)
         return name and f"a rank was killed, and its `{name}` is not known"

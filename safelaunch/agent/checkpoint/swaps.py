@@ -8,7 +8,10 @@ from typing import Any
 
 import torch
 
-from safelaunch.agent.runtime import tier
+from safelaunch.agent.runtime import anatomy, tier, traces
+from safelaunch.agent.strategies.base import Strategy
+
+_FEW_VALUES = 4096
 
 
 class Norms:
@@ -28,3 +31,24 @@ class Norms:
 
     def have_changed(self) -> bool:
         return repr([each.tolist() for each in self._now()]) != repr([each.tolist() for each in self._then])
+
+
+class Glimpse:
+    """A glimpse is a few values of one trained weight. It is cheap enough for each step, and needs no host sync."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        trained = strategy.weights() if strategy.sharded else anatomy.stepped(strategy.optimizers)
+        fit = [each for each in trained if tier.is_plain(each) and each.numel() > 1]
+        self._weight = min(fit, key=torch.numel, default=torch.empty(0))
+        self._then = self._now().clone()
+
+    def _now(self) -> torch.Tensor:
+        return self._weight.data if self._weight.numel() <= _FEW_VALUES else traces.sample(self._weight)
+
+    def take(self) -> None:
+        """In place: on a GPU that is stuck before this copy, the earlier values still stand."""
+        now = self._now()
+        self._then = self._then.copy_(now) if now.shape == self._then.shape else now.clone()
+
+    def has_changed(self) -> bool:
+        return repr(self._now().to("cpu", self._then.dtype).tolist()) != repr(self._then.tolist())

@@ -48,9 +48,18 @@ def untrained_digest(parameters: list[Any], optimizers: list[Any]) -> str:
     return rng.digest([parameter.detach().flatten()[:8].cpu().bfloat16() for parameter in frozen])
 
 
+def share_of(optimizer: Any) -> Any:
+    """`ZeroRedundancyOptimizer` has this rank's state in an inner one. Its own `state_dict` may be an old one."""
+    return vars(optimizer).get("optim") if hasattr(optimizer, "consolidate_state_dict") else None
+
+
 def trained_digest(optimizers: list[Any]) -> str:
     """Of a few values of each trained weight and of its optimizer's state."""
-    states = [(weight, each.state.get(weight, {})) for each in optimizers for weight in anatomy.stepped([each])]
+    states = [
+        (weight, (share_of(each) or each).state.get(weight, {}))
+        for each in optimizers
+        for weight in anatomy.stepped([each])
+    ]
     held = (each for weight, state in states for each in (weight, *(state[key] for key in sorted(state, key=str))))
     return digest([traces.fingerprint(each) for each in held if tier.is_plain(each) and each.numel() > 1])
 
@@ -76,7 +85,14 @@ def save_whole(path: Path, buffers: dict[str, Any], named: dict[str, Any], optim
     write({name: tensor.detach() for name, tensor in {**kept, **buffers}.items()}, path / WEIGHTS)
     for index, optimizer in enumerate(optimizers):
         others = [parameter.detach() for parameter in outside([optimizer], named.values())]
-        write({**optimizer.state_dict(), **({"parameters": others} if others else {})}, _optimizer_file(path, index))
+        write({**_state_of(optimizer), **({"parameters": others} if others else {})}, _optimizer_file(path, index))
+
+
+def _state_of(optimizer: Any) -> dict[str, Any]:
+    if share := share_of(optimizer):
+        groups = [{**group, "params": None} for group in optimizer.param_groups]
+        return {"share": share.state_dict(), "rank": optimizer.rank, "groups": groups}
+    return dict(optimizer.state_dict())
 
 
 def outside(optimizers: list[Any], parameters: Iterable[Any]) -> list[Any]:
@@ -97,12 +113,25 @@ def load_whole(path: Path, model: nn.Module, named: dict[str, Any], optimizers: 
         saved = read(_optimizer_file(path, index))
         for parameter, tensor in zip(outside([optimizer], named.values()), saved.pop("parameters", ())):
             parameter.copy_(tensor)
-        with same_objects.kept([optimizer]):
-            optimizer.load_state_dict(saved)
-        _undo_casts(optimizer, saved.get("state", {}))
-        for state in optimizer.state.values():
-            on_host = {k: v for k, v in state.items() if torch.is_tensor(v) and v.is_cpu and not tier.is_paged(v)}
-            state.update({name: value.clone() for name, value in on_host.items() if not tier.holds(value)})
+        (_load_share if "share" in saved else _load_state)(optimizer, saved)
+
+
+def _load_share(optimizer: Any, saved: dict[str, Any]) -> None:
+    for group, then in zip(optimizer.param_groups, saved["groups"]):
+        group.update({**then, "params": group["params"]})
+    if saved["rank"] == optimizer.rank:
+        _load_state(share_of(optimizer), saved["share"])
+    elif saved["share"]["state"]:
+        raise ValueError(f"rank {optimizer.rank} has not saved its share of the optimizer")
+
+
+def _load_state(optimizer: Any, saved: dict[str, Any]) -> None:
+    with same_objects.kept([optimizer]):
+        optimizer.load_state_dict(saved)
+    _undo_casts(optimizer, saved.get("state", {}))
+    for state in optimizer.state.values():
+        on_host = {k: v for k, v in state.items() if torch.is_tensor(v) and v.is_cpu and not tier.is_paged(v)}
+        state.update({name: value.clone() for name, value in on_host.items() if not tier.holds(value)})
 
 
 def _undo_casts(optimizer: Any, saved: dict[Any, Any]) -> None:

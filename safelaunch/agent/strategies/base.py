@@ -173,15 +173,23 @@ class Strategy:
         return [each for name, each in self._named.items() if name in saved and each not in stepped]
 
     def load(self, path: Path) -> None:
-        if not copies_of_ranks.load(path, self.model, self._named, self.optimizers, are_alike=self.are_ranks_alike()):
+        if not copies_of_ranks.load(path, self.model, self._named, self.optimizers, are_alike=self.shares_buffers()):
             self.worker.doubt("resume", "a rank was not saved, and may have had other buffers or optimizer state")
 
     def unsaved(self) -> str | None:
         """The name of some state that the wrapper keeps from step to step."""
         return None
 
-    def are_ranks_alike(self) -> bool:
-        """By construction, in their weights, buffers and optimizer state."""
+    def has_uneven_ranks(self) -> bool:
+        """One that has run out of batches only answers the others' collectives."""
+        return False
+
+    def own_hooks(self) -> list[Any]:
+        """The job's own functions that the wrapper calls."""
+        return []
+
+    def shares_buffers(self) -> bool:
+        """All ranks get the first one's."""
         return False
 
     def notes_of_rank(self) -> dict[str, Any]:
@@ -193,7 +201,7 @@ class Strategy:
 
     def buffers_digest(self) -> str | None:
         """Of those that no other rank will give this one."""
-        if self.sharded or (identity.place()[0] and self.are_ranks_alike()):
+        if self.sharded or (identity.place()[0] and self.shares_buffers()):
             return None
         buffers = filter(tier.is_plain, anatomy.lasting_buffers(self.model).values())
         return plain_values.digest(list(map(traces.fingerprint, buffers)))

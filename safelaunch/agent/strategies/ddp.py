@@ -12,15 +12,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from safelaunch.agent.checkpoint import copies_of_ranks
-from safelaunch.agent.runtime import anatomy, gradients, identity, peers
+from safelaunch.agent.checkpoint import copies_of_ranks, tensors
+from safelaunch.agent.runtime import anatomy, gradients, identity, peers, places
 from safelaunch.agent.runtime.buffers import MOST_VALUES
 from safelaunch.agent.runtime.patching import around, replaced
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.agent.strategies.base import Offers, Strategy
 from safelaunch.core.rungs import ON_BATCHES
 
-_WHOLE_OPTIMIZERS = ("torch.optim.", "transformers.", "bitsandbytes.", "composer.", "timm.", "apex.optimizers.")
 _STATELESS = (type(None), torch.distributed.ProcessGroup, weakref.ref)
 _followed: weakref.WeakValueDictionary[int, DdpStrategy] = weakref.WeakValueDictionary()
 
@@ -35,6 +34,7 @@ class DdpStrategy(Strategy):
         super().__init__(worker, model, optimizers)
         self.ddp = next(each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel))
         self.lockstep |= any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        self.may_run_ahead = not any(map(tensors.share_of, optimizers))
         self._entered = self._left = 0  # the wrapper's forwards
         self._armed_at = -1  # after so many backward passes
         self._calls: list[bool] = []  # the forwards in one part, and whether each made a graph
@@ -49,10 +49,14 @@ class DdpStrategy(Strategy):
         states = (state for _, state in getattr(self.ddp, "_comm_hooks", ()))
         return next((type(each).__name__ for each in states if not isinstance(each, _STATELESS)), None)
 
-    def are_ranks_alike(self) -> bool:
-        """Another optimizer may divide its work among the ranks."""
-        is_plain = all(type(each).__module__.startswith(_WHOLE_OPTIMIZERS) for each in self.optimizers)
-        return is_plain and (self.ddp.broadcast_buffers or not anatomy.lasting_buffers(self.model))
+    def has_uneven_ranks(self) -> bool:
+        return bool(getattr(getattr(self.ddp, "_join_config", None), "enable", False))
+
+    def own_hooks(self) -> list[Any]:
+        return [hook for hook, _ in getattr(self.ddp, "_comm_hooks", ()) if places.is_the_scripts(hook)]
+
+    def shares_buffers(self) -> bool:
+        return self.ddp.broadcast_buffers or not anatomy.lasting_buffers(self.model)
 
     def load(self, path: Path) -> None:
         """Each forward begins with the first rank's buffers, so no other rank's can stand in for those."""

@@ -108,7 +108,7 @@ class Arrival:
         marks = filter(None, map(made_up.mark_of, map(anatomy.local, self._saved_as_they_were())))
         stretches = {stretch for mark in marks for stretch in mark.stretches}
         self._writes_weights |= bool(stretches)
-        if self._saved_in in stretches:
+        if self._saved_in in stretches or self.saved.get("has_other_weights"):
             self._lack(_OWN_WRITES)
         made_up.forget([*map(anatomy.local, self._weights), *self._frozen, *strategy.masters()])
         made_up.forget(each.grad for each in strategy.parameters)

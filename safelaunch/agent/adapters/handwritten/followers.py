@@ -114,6 +114,7 @@ def outline(site: Site) -> dict[str, str]:
     names = "_backward_hooks", "_post_accumulate_grad_hooks"
     tables = [getattr(each, name, None) for each in model.parameters() for name in names]
     hooks = [hook for table in tables if table for hook in table.values() if places.is_the_scripts(hook)]
+    hooks += site.strategy.own_hooks()
     items = site.variables(*hooks, *places.of_optimizers(site.strategy.optimizers)).unsaved(model)
     return {place.path(key): text for place, key, value in items if key != "training" and (text := _text(value))}
 

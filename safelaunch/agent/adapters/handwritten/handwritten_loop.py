@@ -65,7 +65,6 @@ class HandwrittenLoop(Loop):
         self.loader_random: list[dict[str, Any]] = []  # as each pass over a loader began
         self._inputs: Any = None  # of the last forward, until its step has ended
         self._updated: set[Any] = set()  # the optimizers that have stepped, while others are still to
-        self._writes: int | None = None  # to one of the weights, by the end of the last step
         self.skipped: set[int] = set()  # the forwards after which a loss scaler left the step out
         self.readings: Readings | None = None
         self._spool: Spool | None = None
@@ -230,6 +229,7 @@ class HandwrittenLoop(Loop):
         self._inputs, self._watching, self.worker.last_step = None, None, self.status.step + 1
         # The script updates the objects that it registered after the optimizer's step, at a time that we cannot see.
         self._step_is_open, self.stretch = True, AFTER_UPDATE
+        self._script.stretch_begins()
         if not api.registered:
             self._close_step()
         self.worker.enter(None)
@@ -261,6 +261,7 @@ class HandwrittenLoop(Loop):
                 numbers, self._arrived = self._arrived.readings.continued(), None
                 self.readings = self._spooled(numbers) if "resume" in self.can else None
                 self._pause(False)
+        self._script.stretch_begins()
 
     def _close_step(self) -> None:
         self._step_is_open = False
@@ -288,7 +289,7 @@ class HandwrittenLoop(Loop):
         if self._updated:
             self._end_early()
         if self.stretch == AFTER_UPDATE:
-            self.stretch, self._writes = BORDER, self.strategy.parameters[-1]._version
+            self.stretch = BORDER
             if self._step_is_open:
                 self._close_step()
             if not (self.replay or self._arrived):
@@ -393,7 +394,7 @@ class HandwrittenLoop(Loop):
 
     def _has_moved_on(self) -> bool:
         """A loop is seen to have ended only as the next begins, by when the script may have loaded its best weights."""
-        has_loaded = self.stretch == BEFORE_FORWARD and self._writes != self.strategy.parameters[-1]._version
+        has_loaded = self.stretch == BEFORE_FORWARD and self._script.has_other_weights()
         return has_loaded or self._script.followers.are_others(followers.stack(self.status.thread))
 
     def end(self) -> None:

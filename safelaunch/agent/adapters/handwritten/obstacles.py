@@ -21,6 +21,8 @@ def at_the_start(site: Site) -> str | None:
         return "the recipe switches all checkpoints off"
     if "resume" in worker.remedies.barred:
         return words.RESUME_FAILED
+    if strategy.has_uneven_ranks():
+        return "its ranks may take unequal numbers of steps, under `Join`"
     stepped = anatomy.stepped(strategy.optimizers)
     if len(strategy.optimizers) > 1 and (strategy.sharded or len(set(stepped)) < len(stepped)):
         return "several optimizers share its weights"

@@ -86,11 +86,12 @@ class Replay:
             self._is_doubted = True
             self.worker.write(Unverified("resume", f"while the finished steps were skipped, {why}", self.receipt.step))
 
-    def _hand_over(self, values: Any) -> None:
-        """A copy of the weights is most likely on its way into a file, and those are guarded."""
+    def _hand_over(self, values: Any, is_leaving: bool) -> None:
+        """A copy of the weights is most likely on its way into a file, and those are guarded in this process."""
         marks = () if self.made_up.is_paused else map(self.made_up.mark_of, outputs.leaves(values))
-        if any(mark and not mark.follows_weights for mark in marks):
-            self.lack("the script gives the model's results to another thread, where they cannot be followed")
+        if any(mark and (is_leaving or not mark.follows_weights) for mark in marks):
+            to = "process" if is_leaving else "thread"
+            self.lack(f"the script gives the model's results to another {to}, where they cannot be followed")
 
     def check_first_batch(self, digest: str | None) -> None:
         if self.state.is_own and self.saved.get("first_batch") not in (None, digest):

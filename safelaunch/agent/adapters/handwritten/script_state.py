@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 from safelaunch import api
 from safelaunch.agent.adapters.handwritten import followers
-from safelaunch.agent.adapters.handwritten.made_up import AFTER_UPDATE, IN_STEP
+from safelaunch.agent.adapters.handwritten.made_up import AFTER_UPDATE, BORDER, IN_STEP
 from safelaunch.agent.adapters.handwritten.outlines import Outlines
 from safelaunch.agent.adapters.handwritten.readings import Readings
 from safelaunch.agent.adapters.handwritten.sightings import Sightings, written_at
@@ -21,6 +21,7 @@ from safelaunch.agent.adapters.handwritten.totals import Place
 from safelaunch.agent.checkpoint import files
 from safelaunch.agent.checkpoint.loop_state import LoopState
 from safelaunch.agent.checkpoint.past import Past, Save, Snapshot
+from safelaunch.agent.checkpoint.swaps import Glimpse
 from safelaunch.agent.remedies import Site
 from safelaunch.agent.runtime import rng
 
@@ -41,6 +42,7 @@ class Course(Protocol):
     outlines: Outlines
     loader_random: list[dict[str, Any]]
     skipped: set[int]
+    replay: Any
 
 
 class ScriptState:
@@ -52,10 +54,23 @@ class ScriptState:
         self._first_batch: str | None = None
         self._registered: Snapshot | None = None
         self._at_failure: dict[str, Any] | None = None  # the followers
+        self._glimpse: Glimpse | None = None
 
     def note_start(self, first_batch: str | None) -> None:
         self._first_batch = first_batch
         self.followers.note_start(followers.stack(self._course.site.status.thread), self._course.site)
+
+    def stretch_begins(self) -> None:
+        """Code that runs only as the script ends, such as a `finally` that loads the best weights, is in no replay."""
+        site = self._course.site
+        if "resume" in site.status.can and not self._course.replay:
+            with site.worker.guard("saving"):
+                self._glimpse = self._glimpse or Glimpse(site.strategy)
+                self._glimpse.take()
+
+    def has_other_weights(self) -> bool:
+        """Than as this stretch began."""
+        return bool(self._glimpse and self._glimpse.has_changed())
 
     def note_save(self, target: Path) -> None:
         self.saves[files.key(self._course.forwards, target)] = str(target)
@@ -115,6 +130,7 @@ class ScriptState:
         counters["outlines"] = course.outlines.dump(counters["forwards"])
         if course.state is state:  # or else the host has run ahead of the step that is saved
             counters.update(self._at_failure or self._tensors())
+            counters["has_other_weights"] = course.stretch != BORDER and self.has_other_weights()
             counters["outline"] = self.followers.changes(course.site)
         return counters
 

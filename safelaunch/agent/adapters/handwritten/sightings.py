@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from safelaunch.agent.checkpoint import tensors
 from safelaunch.agent.runtime import anatomy, device, rng, tier
 from safelaunch.agent.runtime.rng import Draws, digest, sample
 from safelaunch.agent.strategies import innermost
@@ -62,7 +63,8 @@ class Sightings:
 
     def put_to_work(self, optimizers: list[Any], model: nn.Module) -> list[Any]:
         """A retired one may only be waiting for a garbage collection. It returns if no new one trains the model."""
-        weights = set(model.parameters())
+        weights, shares = set(model.parameters()), list(map(tensors.share_of, optimizers))
+        optimizers = [each for each in optimizers if each not in shares]
         able = [each for each in optimizers if not weights.isdisjoint(anatomy.stepped([each]))]
         if threading.current_thread() is not threading.main_thread():  # the rest may be for other threads
             here = threading.get_ident()
