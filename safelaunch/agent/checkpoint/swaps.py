@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from safelaunch.agent.runtime import anatomy, tier, traces
-from safelaunch.agent.strategies.base import Strategy
+from safelaunch.agent.runtime import tier, traces
 
 _FEW_VALUES = 4096
 
@@ -36,8 +35,7 @@ class Norms:
 class Glimpse:
     """A glimpse is a few values of one trained weight. It is cheap enough for each step, and needs no host sync."""
 
-    def __init__(self, strategy: Strategy) -> None:
-        trained = strategy.weights() if strategy.sharded else anatomy.stepped(strategy.optimizers)
+    def __init__(self, trained: Iterable[Any]) -> None:
         fit = [each for each in trained if tier.is_plain(each) and each.numel() > 1]
         self._weight = min(fit, key=torch.numel, default=torch.empty(0))
         self._then = self._now().clone()

@@ -23,7 +23,7 @@ from safelaunch.agent.checkpoint.loop_state import LoopState
 from safelaunch.agent.checkpoint.past import Past, Save, Snapshot
 from safelaunch.agent.checkpoint.swaps import Glimpse
 from safelaunch.agent.remedies import Site
-from safelaunch.agent.runtime import rng
+from safelaunch.agent.runtime import anatomy, rng
 
 _BORDER_SECONDS = 1.0  # that a save from the side waits for the script to finish with a step
 _TRIES = 10  # to save its own tensors while it stays in one call
@@ -62,10 +62,12 @@ class ScriptState:
 
     def stretch_begins(self) -> None:
         """Code that runs only as the script ends, such as a `finally` that loads the best weights, is in no replay."""
-        site = self._course.site
+        site, strategy = self._course.site, self._course.site.strategy
         if "resume" in site.status.can and not self._course.replay:
             with site.worker.guard("saving"):
-                self._glimpse = self._glimpse or Glimpse(site.strategy)
+                if not self._glimpse:
+                    trained = strategy.weights() if strategy.sharded else anatomy.stepped(strategy.optimizers)
+                    self._glimpse = Glimpse(trained)
                 self._glimpse.take()
 
     def has_other_weights(self) -> bool:
