@@ -23,6 +23,7 @@ from safelaunch.core.records import Checked, Lossy, Unverified
 from safelaunch.core.rungs import PLAIN, Capability, Treatment
 
 _PARTS_AFTER_FAILURES = 3
+_MOST_PIECES = 4  # of one batch, while they leave its weighting open
 _LONE_ROW = "a part of one row"
 _TOO_LARGE = "too little of a batch fits in memory at once to compare the results"
 
@@ -184,14 +185,15 @@ class Checker:
         schedule.note_checked(features | self._features(batch.share, suspects))
         return True
 
-    def _verdict(self, batch: Batch, loss_of: LossOf) -> _Verdict:
+    def _verdict(self, batch: Batch, loss_of: LossOf, turn: int = 0) -> _Verdict:
         """On the largest piece of the batch that runs whole."""
         planner, tokens = self.planner, self._tokens_that_fit(batch)
         self._hooks = None if self.site.evaluating else traces.listeners(self.strategy.model, to_gradients=True)
         empty = self._empty_row(batch) if self._has_new_empty_row(batch) else None
         self._with_empty_row |= set() if empty is None else {self._counting()}
         while True:
-            piece = micro_batch.piece(batch, tokens, least=2 if planner.treatment.part_tokens else 1, with_row=empty)
+            least = 2 if planner.treatment.part_tokens else 1
+            piece = micro_batch.piece(batch, tokens, least=least, with_row=empty, turn=turn)
             if self.strategy.agree([piece is None])[0] or piece is None:
                 return _Verdict(against=self._known_obstacle(), unknown=_TOO_LARGE)
             try:
@@ -212,6 +214,8 @@ class Checker:
         self._was_whole, self._first_part = piece is batch, None
         is_open = planner.treatment.part_tokens and not verdict.against and self._is_contested(batch)
         if is_open and piece is not batch and not self.site.evaluating:  # where it weighs only a reported mean
+            if turn + 1 < _MOST_PIECES and piece.rows < batch.rows and not self.strategy.lockstep:
+                return self._verdict(batch, loss_of, turn + 1)
             return verdict._replace(unknown="too few samples fit at once to show how the loss weights them")
         return verdict
 

@@ -64,6 +64,14 @@ def test_what_cannot_be_checked_is_unverified_or_is_not_used(bench_of, monkeypat
     assert (bench.treat(), bool(bench.records(Unverified))) == (is_allowed, is_allowed)
 
 
+def test_a_piece_that_leaves_the_weighting_open_is_followed_by_another(bench_of, monkeypatch):
+    bench = bench_of(lambda model, inputs: (model(inputs).mean(1) * (1 + 0 * inputs["class"])).mean())
+    monkeypatch.setattr(bench.checker, "_tokens_that_fit", lambda _: 80)
+    given = Batch({**batch((40,) * 6).inputs, "class": torch.tensor([1, 0, 2, 0, 3, 1])})
+    assert bench.treat(given) and not bench.records(Unverified)
+    assert bench.planner.weighting.of(given, [1, 3]) == pytest.approx(1 / 3)
+
+
 def test_a_piece_keeps_its_rows_whole_while_two_fit():
     shapes = [micro_batch.piece(batch(), tokens, least=2).main.shape for tokens in (999, 130, 80, 30)]
     assert shapes == [(6, 40), (3, 40), (2, 40), (2, 15)]
