@@ -16,6 +16,7 @@ from safelaunch.agent.adapters.handwritten.made_up import AFTER_UPDATE, BEFORE_F
 from safelaunch.agent.adapters.handwritten.own_writes import WeightWatch
 from safelaunch.agent.adapters.handwritten.replay import Replay
 from safelaunch.agent.adapters.handwritten.totals import Place, Totals
+from safelaunch.agent.adapters.handwritten.twins import Twins, version_of
 from safelaunch.agent.checkpoint import loop_state, tensors
 from safelaunch.agent.runtime import anatomy, buffers, modes, operators, peers, rng, tier
 from safelaunch.agent.step import outputs
@@ -33,8 +34,7 @@ class Arrival:
         self.saved, self.made_up, self.readings = replay.saved, replay.made_up, replay.readings
         self._weights, self._frozen, self.marking = replay.weights, replay.frozen, replay.marking
         self._writes_weights = "stretch" not in self.saved  # the script does, outside the optimizer
-        self._found: dict[str, torch.Tensor] = {}  # the followers that are made up
-        self._loaded: dict[str, weakref.ref[torch.UntypedStorage]] = {}  # those of them that have got their values
+        self._twins = Twins(replay)
         self._uncleared: list[tuple[Any, weakref.ref[torch.Tensor], int]] = []  # weights with made-up gradients
         self._kept_up: list[torch.Tensor] = []  # the followers that are saved as they were, like the weights
         self._totals = Totals(self.saved, replay.followers)
@@ -65,7 +65,8 @@ class Arrival:
         self.state.restore_groups(loop.strategy.scheduled())
         self._check_killed_ranks()
         rng.restore(self.state.random)
-        self._load_followers()
+        if self._saved_in in (None, AFTER_UPDATE):
+            self._twins.load()
         for each, state in zip(api.registered or (), self.saved["registered"]):
             later.callback(each.load_state_dict, state)
         later.callback(setattr, api, "passing_over", False)
@@ -120,8 +121,7 @@ class Arrival:
             ]
         made_up.forget([*self._replay.first_buffers, *anatomy.lasting_buffers(strategy.model).values()])
         made_up.forget(outputs.leaves([each.state_dict() for each in api.registered or ()]))
-        found = self._followers.find(followers.stack(threading.get_ident()))
-        self._found = {name: each for name, each in found.items() if made_up.mark_of(each)}
+        found = self._twins.look_again()
         for name, tensor in found.items():
             mark = made_up.mark_of(tensor)
             matters = mark and tensor.numel() > 1 and (mark.follows_weights or mark.is_kept_up) and not tensor.grad_fn
@@ -130,7 +130,8 @@ class Arrival:
             if mark and self._saved_in in mark.stretches and (is_a_tally or (mark.is_carried and not matters)):
                 if self._may_steer(name, tensor, mark):
                     self._lack(f"the step that failed may have changed `{name.removeprefix('<module>.')}` already")
-                if self.state.is_own:  # another rank's would replace results of the step in hand, such as its targets
+                # Another rank's would replace results of the step in hand, such as its targets.
+                if self.state.is_own and self._saved_in != BEFORE_FORWARD:
                     self._totals.add(name, tensor, mark, script_sums=made_up.has_summed)
             elif matters and not is_saved:
                 self._lack(f"`{name.removeprefix('<module>.')}` follows the training, and could not be saved with it")
@@ -168,60 +169,60 @@ class Arrival:
         if path := self._replay.files.clear_away(self.saved.get("kept", [])):
             self._lack(f"the script's {path.name} is gone, and could only be saved again with untrained weights")
 
-    def _load_followers(self) -> None:
-        """A variable such as `loss` may still share its tensor with a list, though it had moved on at the save."""
-        for name, twin in sorted(self.saved.get("followers", {}).items(), key=lambda pair: pair[0].count(".")):
-            tensor = self._found.get(name)
-            if tensor is not None and tensor.shape == twin.shape and 0 not in tensor.stride():
-                with torch.inference_mode(tensor.is_inference()):
-                    tensor.data.copy_(twin)
-                self.made_up.forget([tensor])
-                self._loaded[name] = weakref.ref(tensor.untyped_storage())
-
     def catch_up(self, stretch: int) -> None:
         """After the arrival, a stretch begins. What the script has done to the tensors is in the checkpoint already."""
         modes.remove(self.made_up)
         self.look_at_weights()
         self._moments = self._moments if stretch <= (self._saved_in or AFTER_UPDATE) else None
+        held_back = list[torch.Tensor]()
         if self._saved_in == IN_STEP or (stretch != IN_STEP and self._saved_in not in (None, AFTER_UPDATE)):
             if self._shards and self._shards.have_changed():  # they cannot be loaded without the rest
                 self._lack(_OWN_WRITES)
             if self._writes_weights or self._saved_in == BORDER:  # its first write may have come only now
                 self.loop.strategy.load_weights(Path(self.receipt.path))
-            now = self._followers.find(followers.stack(threading.get_ident()))
-            # They may have gone into a list since. One that could not be loaded is guarded, and must not be touched.
-            loaded = set(map(operators.storage_of, filter(tier.is_plain, self._found.values())))
-            self._found = {
-                name: each
-                for name, each in now.items()
-                if name in self._found or self.made_up.mark_of(each) or operators.storage_of(each) in loaded
-            }
-            self._load_followers()
+            now = self._twins.look_again()
+            if stretch != IN_STEP and self._saved_in != BORDER:
+                held_back = self._twins.hold_back(self._saved_in)
+            self._twins.load()
             if self._saved_in != IN_STEP or stretch == IN_STEP:
                 self._at_the_point_of_the_save(now)
+        elif self._saved_in == BEFORE_FORWARD:
+            self._twins.load_held_back(is_last=True)
         if stretch == BEFORE_FORWARD and self.saved["registered"]:  # the step ended only here
             self.loop.strategy.buffers.back_to_step()
         self._replay.pretence.forget()
         if stretch == IN_STEP:
             self._replay.check_course()
             self._watching = self._watch(by_value=True) if self._saved_in == IN_STEP else None
-        self.made_up.forget([*map(anatomy.local, self._saved_as_they_were()), *self.loop.strategy.scratch()])
-        if self.made_up.marks:
-            self.made_up.guard_the_rest(lambda: self._lack("the script uses a result of a step that was skipped"))
+        self.made_up.stretch = stretch
+        self._follow_only(held_back)
+
+    def batch_begins(self) -> None:
+        """A later one of the stretch before the forward, as in a validation."""
+        if self._twins.are_due():
+            modes.remove(self.made_up)
+            self._twins.load_held_back(is_last=False)
+            self._follow_only([])
+
+    def _follow_only(self, held_back: list[torch.Tensor]) -> None:
+        made_up = self.made_up
+        self._replay.note_use(())
+        made_up.forget([*map(anatomy.local, self._saved_as_they_were()), *self.loop.strategy.scratch()])
+        made_up.guard_the_rest(lambda: self._lack("the script uses a result of a step that was skipped"), but=held_back)
         if self.readings.has_borrowed:
             self.worker.doubt("resume", "a rank was killed, and got another rank's numbers for some that it had read")
-        self.made_up.stretch, self.made_up.is_paused = stretch, True
-        if stretch != IN_STEP and self.made_up.watched:
-            modes.add(self.made_up)
+        made_up.is_paused = not held_back
+        if held_back or (made_up.stretch != IN_STEP and made_up.watched):
+            modes.add(made_up)
         else:
             self.marking.close()
 
     def loop_ends(self) -> None:
         """With no step since the arrival. A final checkpoint was made only here, of what had these names by then."""
         self.look_at_weights()
-        now = self._followers.find(followers.stack(threading.get_ident()))
-        for name in self._loaded.keys() & now.keys() if self.receipt.notes.get("has_ended") else ():
-            if now[name].untyped_storage() is not self._loaded[name]():
+        now = self._twins.find()
+        for name in self._twins.loaded.keys() & now.keys() if self.receipt.notes.get("has_ended") else ():
+            if now[name].untyped_storage() is not self._twins.loaded[name]():
                 self._lack(f"`{name.removeprefix('<module>.')}` was saved when it belonged to the next training")
 
     def reach(self, place: Place) -> None:
@@ -230,7 +231,7 @@ class Arrival:
         if place[1] == "backward":
             uncleared, self._uncleared = self._uncleared, []
             if any(
-                each.grad is not None and each.grad is then() and _version_of(each.grad) == at
+                each.grad is not None and each.grad is then() and version_of(each.grad) == at
                 for each, then, at in uncleared
             ):
                 self._lack("gradients that the script does not clear would count in the next step")
@@ -246,7 +247,8 @@ class Arrival:
             self.load_totals(None, is_last=True)
         for name, version in self.saved.get("versions", {}).items():
             tensor, twin = found.get(name), self.saved["followers"][name]
-            is_behind = tensor is not None and name not in self._found and 0 <= _version_of(tensor) < version
+            is_made_up = name in self._twins.wanted or self.made_up.mark_of(tensor) or not tier.is_plain(tensor)
+            is_behind = tensor is not None and not is_made_up and 0 <= version_of(tensor) < version
             is_behind &= not name.endswith(".num_batches_tracked")  # the step that failed may have counted already
             if is_behind and tensor is not None and tensor.shape == twin.shape and not tensor.cpu().equal(twin):
                 self._lack(f"the training has written to `{name.removeprefix('<module>.')}`, which cannot be restored")
@@ -266,8 +268,3 @@ class Arrival:
         if elsewhere and lost:
             detail = "the random state of a rank that was killed is lost, so it may draw other samples"
             self.worker.write(Lossy("resume", detail, self.receipt.step))
-
-
-def _version_of(tensor: torch.Tensor) -> int:
-    """Nothing is known of one with a graph, which belongs to a step."""
-    return -1 if tensor.is_inference() or tensor.requires_grad else int(tensor._version)

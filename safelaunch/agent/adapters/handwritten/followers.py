@@ -94,7 +94,7 @@ class Followers:
 
     def to_save(self, found: dict[str, torch.Tensor]) -> dict[str, Any]:
         """The small ones, and those of a weight's shape that have changed, which spares a frozen second model."""
-        small = [name for name, each in found.items() if each.untyped_storage().nbytes() <= 8 * _SMALL]
+        small = [name for name, each in found.items() if _is_small(each)]
         large = [name for name, each in found.items() if self._is_like_a_weight(each) and each.grad_fn is None]
         changed = [name for name in large if traces.fingerprint(found[name]) != self._at_start.get(name)]
         twins = {name: found[name].detach() for name in (*small[:_MOST_SMALL], *changed)}
@@ -102,6 +102,14 @@ class Followers:
             "followers": twins,
             "versions": {n: each._version for n, each in twins.items() if not each.is_inference()},
         }
+
+
+def _is_small(tensor: torch.Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() <= 8 * _SMALL
+
+
+def would_be_saved(tensor: torch.Tensor, twins: dict[str, Any]) -> bool:
+    return _is_small(tensor) and len(twins) < _MOST_SMALL
 
 
 def _is_sealed(module: torch.nn.Module) -> bool:

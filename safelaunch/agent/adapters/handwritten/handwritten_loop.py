@@ -296,6 +296,8 @@ class HandwrittenLoop(Loop):
                 self.between_steps()
             self._enter(BEFORE_FORWARD)
             self.worker.enter(None)  # the script's own code follows, and only a traceback can tell what it does
+        elif self._arrived:
+            self.unread(self._arrived.batch_begins)
         if api.passing_over and not self.replay:
             self._after_replay.close()
 

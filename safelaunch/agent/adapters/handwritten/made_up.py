@@ -45,6 +45,7 @@ class Mark(NamedTuple):
     follows_weights: bool = False  # value by value, as an average or a copy does
     is_kept_up: bool = False  # by writes in place
     is_a_buffer: bool = False  # what a model makes of buffers alone is a cache, such as of positions
+    is_shared: bool = False  # with the other ranks, since it comes from collectives and weights alone
 
 
 class MadeUp(TorchDispatchMode):
@@ -66,7 +67,7 @@ class MadeUp(TorchDispatchMode):
         self.is_in_update = False  # as may a hook of the optimizer's, with the weights and the buffers
         self.lacks_gradients = False  # that backward would have made, so their norm is a new nought
         self._numbers: list[Any] = []  # that torch has read for its next operation, as it does an index
-        self._set(map(anatomy.local, weights), Mark(follows_weights=True))
+        self._set(map(anatomy.local, weights), Mark(follows_weights=True, is_shared=True))
 
     def add_buffers(self, buffers: Iterable[torch.Tensor]) -> None:
         self._set(map(anatomy.local, buffers), Mark(follows_weights=True, is_a_buffer=True))
@@ -100,25 +101,48 @@ class MadeUp(TorchDispatchMode):
     def _set(self, values: Iterable[Any], mark: Mark) -> None:
         self.marks.update({storage: mark for storage in map(_storage_of, values) if storage is not None})
 
-    def guard_the_rest(self, on_use: Callable[[], None]) -> None:
+    def guard_the_rest(self, on_use: Callable[[], None], *, but: Iterable[torch.Tensor] = ()) -> None:
         """Those that are still made up are most likely leftovers, such as the last batch's logits."""
+        self._guard(set(self.marks) - set(map(_storage_of, but)), on_use)
+
+    def guard(self, values: Iterable[torch.Tensor], on_use: Callable[[], None]) -> Callable[[], None]:
+        """Returns what undoes it, so that they are made up again."""
+        return self._guard(set(map(_storage_of, values)), on_use)
+
+    def _guard(self, storages: set[Any], on_use: Callable[[], None]) -> Callable[[], None]:
+        """They lose their marks, and `on_use` is told as the first of them is used."""
+        kinds: list[tuple[weakref.ref[torch.Tensor], type]] = []
+
+        def release() -> None:
+            while kinds:
+                held, kind = kinds.pop()
+                if (each := held()) is not None:
+                    each.__class__ = kind
 
         class Leftover(torch.Tensor):
             @classmethod
             def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
                 name = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
                 if name not in _HARMLESS:
+                    release()
                     on_use()
                 with torch._C.DisableTorchFunctionSubclass():
                     return function(*args, **(kwargs or {}))
 
         guarded: dict[type, type] = {torch.Tensor: Leftover}
-        for each in gc.get_objects():
-            if issubclass(kind := type(each), torch.Tensor) and self.mark_of(each):
+        for each in gc.get_objects() if storages else ():
+            if issubclass(kind := type(each), torch.Tensor) and self.mark_of(each) and _storage_of(each) in storages:
                 if kind not in guarded:
                     guarded[kind] = type(kind.__name__, (Leftover, kind), {})
+                kinds.append((weakref.ref(each), kind))
                 each.__class__ = guarded[kind]
-        self.marks.clear()
+        marks = weakref.WeakKeyDictionary({each: self.marks.pop(each) for each in storages if each in self.marks})
+
+        def undo() -> None:
+            release()
+            self.marks.update(marks)
+
+        return undo
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -142,7 +166,8 @@ class MadeUp(TorchDispatchMode):
             return
         if self.lacks_gradients and operation is torch.ops.aten.lift_fresh.default and not result.ndim:
             self.add(result)
-        if getattr(operation, "namespace", None) == "c10d":  # the schema of a collective does not say what it writes
+        is_collective = getattr(operation, "namespace", None) == "c10d"
+        if is_collective:  # its schema does not say what it writes
             self.has_met, result = True, args
         if operation.__name__.partition(".")[0] in _OVERWRITING and not any(map(self.mark_of, args[1:])):
             self.forget(
@@ -164,7 +189,8 @@ class MadeUp(TorchDispatchMode):
             self.has_shaped |= not is_index or any(each.dtype == torch.bool and each is not args[0] for each in given)
         self.has_compared |= torch.Tag.data_dependent_output in getattr(operation, "tags", ())
         shapes = {each.shape for each in given if self._follows(each)}
-        now = self._now(is_carried=self.is_carried(given))
+        is_shared = is_collective or all(mark.is_shared for mark in map(self.mark_of, given) if mark)
+        now = self._now(is_carried=self.is_carried(given), is_shared=is_shared)
         if written and "batch_norm" in operation.__name__:  # a second model's statistics, which are saved as totals
             self._set(tree_leaves(result), now)
             earlier = (mark.stretches for mark in map(self.mark_of, written) if mark)
@@ -178,6 +204,8 @@ class MadeUp(TorchDispatchMode):
         for tensor in tree_leaves(result) if not written else ():
             if tier.is_plain(tensor) and not self.mark_of(tensor):
                 self._set([tensor], now._replace(follows_weights=tensor.shape in shapes))
+        if is_collective and (old := self.mark_of(first := tree_leaves(args)[0])):
+            self._set([first], old._replace(is_shared=True))
 
 
 def is_dressed(value: Any) -> bool:

@@ -1,0 +1,93 @@
+"""A hand-written loop keeps its losses and predictions as tensors, and the checkpoint is from a later moment."""
+
+import pytest
+
+from safelaunch.core.records import Training
+from tests.recovery.short_scripts import pair, result
+
+pytestmark = pytest.mark.cpu
+rare = pytest.mark.variation
+
+SCRIPT = """
+from torch import distributed
+habit, place, ranks = sys.argv[1], sys.argv[2], "RANK" in os.environ
+if ranks:
+    distributed.init_process_group("gloo")
+rank = int(os.environ.get("RANK", 0))
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 2)
+trained = torch.nn.parallel.DistributedDataParallel(model) if ranks else model
+optimizer = torch.optim.SGD(model.parameters(), 0.5)
+rows = torch.randn(2, 16, 4)[rank]
+loader = torch.utils.data.DataLoader(list(zip(rows, (rows[:, 0] > 0).long(), range(16))), 4)
+history, table, total = [], torch.zeros(16), torch.zeros(())
+def here(where, epoch, batch):
+    if place == f"{where}-{epoch}-{batch}" and rank == ranks:
+        fail()
+def train(epoch):
+    global total
+    right, losses = 0, []
+    for batch, (inputs, labels, places) in enumerate(loader):
+        here("before", epoch, batch)
+        scores = trained(inputs)
+        each = torch.nn.functional.cross_entropy(scores, labels, reduction="none")
+        loss = each.mean()
+        loss.backward()
+        here("within", epoch, batch)
+        optimizer.step()
+        optimizer.zero_grad()
+        if habit == "reduced":
+            distributed.all_reduce(loss := loss.detach())
+        else:
+            right += (scores.argmax(1) == labels).sum()
+            table[places] = each.detach()
+        total = total + loss.detach() if habit == "rebound" else total.add_(loss.detach())
+        losses.append(total / (batch + 1))
+    return right / 16 + sum(losses)
+for epoch in range(4):
+    score = train(epoch)
+    history.append(total / 4)
+    total = torch.zeros(())
+    with torch.no_grad():
+        for batch, (inputs, *_) in enumerate(loader):
+            here("evaluation", epoch, batch)
+            model(inputs)
+    history.append(torch.tensor(float(score)))
+if rank == ranks:
+    Path("result").write_text(repr((torch.stack(history).tolist(), table.tolist(), model.weight.tolist())))
+if ranks:
+    distributed.barrier()
+    distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize(
+    ("habit", "place", "step"),
+    [
+        ("in_place", "before-2-0", 8),
+        pytest.param("in_place", "before-2-2", 10, marks=rare),
+        pytest.param("in_place", "within-2-0", 8, marks=rare),
+        pytest.param("in_place", "evaluation-1-2", 8, marks=rare),
+        pytest.param("rebound", "evaluation-1-2", 8, marks=rare),
+    ],
+)
+def test_what_is_made_of_a_steps_results_gets_its_own_values(jobs, habit, place, step):
+    run, roomy = pair(jobs, SCRIPT, habit, place)
+    assert (run.status, run.report["fidelity"], run.records(Training)[-1].step) == (0, "identical", step), run.said
+    assert result(run) == result(roomy)
+
+
+@rare
+def test_a_rank_that_waits_in_the_next_step_does_not_count_that_ones_loss(jobs):
+    script = SCRIPT.replace("if rank == ranks:", "if not rank:")
+    run, roomy = pair(jobs, script, "in_place", "before-2-1", ranks=2)
+    assert (run.status, run.report["fidelity"], run.records(Training)[-1].step) == (0, "identical", 9), run.said
+    assert result(run) == result(roomy)
+
+
+@rare
+@pytest.mark.parametrize(("habit", "is_same"), [("in_place", False), ("reduced", True)])
+def test_a_killed_rank_is_doubted_if_it_goes_on_with_anothers_results(jobs, habit, is_same):
+    run, roomy = pair(jobs, SCRIPT, habit, "before-2-2", ranks=2, fault="kill")
+    assert (run.status, run.records(Training)[-1].step) == (0, 10), run.said
+    assert (run.report["exact"], result(run) == result(roomy)) == (is_same, is_same), run.said
