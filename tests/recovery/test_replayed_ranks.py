@@ -219,3 +219,33 @@ def test_a_checkpoint_from_the_middle_of_the_scripts_own_change_is_passed_over(j
     assert (run.status, run.report["exact"], len(run.report["attempts"])) == (0, True, 3), run.output
     assert (run.records(Training)[-1].step > 0) == goes_back, run.said
     assert result(run) == result(roomy)
+
+
+SAVES_FROM_THE_START = """
+from torch import distributed
+distributed.init_process_group("gloo")
+rank, saver = distributed.get_rank(), int(sys.argv[1])
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 1)
+trained, optimizer = torch.nn.parallel.DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.1)
+for step, rows in enumerate(torch.randn(2, 7, 8, 4)[rank]):
+    if step % 4 == 0 and rank == saver:
+        torch.save(model.state_dict(), "best.pt")
+    if step == 6 and rank == saver:
+        fail()
+    trained(rows).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+if rank == saver:
+    Path("result").write_text(repr((torch.load("best.pt")["weight"].tolist(), model.weight.tolist())))
+distributed.barrier()
+distributed.destroy_process_group()
+"""
+
+
+@rare
+@pytest.mark.parametrize(("saver", "fault"), [("1", "hog"), ("0", "kill")])
+def test_a_save_before_the_first_step_does_not_replace_a_later_one_on_any_rank(jobs, saver, fault):
+    run, roomy = pair(jobs, SAVES_FROM_THE_START, saver, ranks=2, fault=fault)
+    assert (run.status, run.report["fidelity"], run.records(Training)[-1].step) == (0, "identical", 6), run.said
+    assert result(run) == result(roomy)

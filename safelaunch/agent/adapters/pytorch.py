@@ -97,7 +97,7 @@ def _make_way_for_saves(worker: Worker) -> None:
         if worker.loop:
             with worker.guard("folders"):
                 own_folders_of(worker).saving(f)
-        if worker.attempt > 1 and not worker.loop:
+        else:
             with worker.guard("saving"):
                 early_saves.set_aside(worker, files.target_of((obj, f), {}))
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import field
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,12 @@ class LoopState:
     is_own: bool = True  # a rank that was killed left none, and takes another's
 
     def write(self, checkpoint: Path) -> None:
+        self.draft(checkpoint)()
+
+    def draft(self, checkpoint: Path) -> Callable[[], object]:
         groups = [[{**group, "params": None} for group in each] for each in self.groups]
         flat = {**self.counters, "random": self.random, "epoch": self.epoch, "groups": groups}
-        tensors.write(flat, checkpoint / f"loop_{identity.place()[0]}.pt")
+        return tensors.draft(flat, checkpoint / f"loop_{identity.place()[0]}.pt")
 
     @classmethod
     def read(cls, checkpoint: Path) -> LoopState:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,16 @@ def _with_own_notes(receipt: Receipt) -> Receipt:
         return receipt
     lacks = next(iter(receipt.notes.get("moved", ())), receipt.notes.get("lacks"))
     return replace(receipt, notes={**receipt.notes, "lacks": lacks, "is_anothers": True})
+
+
+def script_files(groups: Iterable[list[Receipt]]) -> set[str]:
+    """What a hand-written loop had saved up to these checkpoints, on whichever rank."""
+    notes = list[dict[str, Any]]()
+    for group in groups:
+        notes += [each.notes for each in group]
+        with interruptions.suppress(FileNotFoundError):  # another rank may be pruning it
+            notes += [codec.load(_Notes, path).notes for path in Path(group[0].path).glob("notes_*.json")]
+    return {name for each in notes for name in each.get("script_files", ())}
 
 
 def _notes_file(path: Path, rank: int) -> Path:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,14 @@ _FROZEN_BYTES = 256 * 2**20  # above this, weights that never train are left out
 
 
 def write(value: Any, path: Path) -> None:
-    draft = path.with_name(f".{path.name}.tmp")
-    torch.save(value, draft)
-    draft.replace(path)
+    draft(value, path)()
+
+
+def draft(value: Any, path: Path) -> Callable[[], object]:
+    """Writes a file that no receipt lists, and returns what gives it its name."""
+    hidden = path.with_name(f".{path.name}.tmp")
+    torch.save(value, hidden)
+    return lambda: hidden.replace(path)
 
 
 def read(path: Path) -> Any:

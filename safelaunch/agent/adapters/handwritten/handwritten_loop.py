@@ -153,6 +153,7 @@ class HandwrittenLoop(Loop):
         target = files.target_of(args, {})
         if self.readings and target and not target.is_relative_to(self.status.store):
             self._script.note_save(target)
+            early_saves.note_save(self.worker, target, self.status.step)
 
     def unread(self, function: Callable[..., Any], /, *args: Any) -> Any:
         """What a model, a backward or a loader reads is no reading of the script's."""

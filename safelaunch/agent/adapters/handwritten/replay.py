@@ -23,7 +23,7 @@ from safelaunch.agent.adapters.handwritten.readings import Recital
 from safelaunch.agent.adapters.handwritten.script_draws import ScriptDraws
 from safelaunch.agent.adapters.handwritten.sightings import Sightings, written_at
 from safelaunch.agent.adapters.handwritten.spool import Spool
-from safelaunch.agent.checkpoint import draw_marks, files, omissions
+from safelaunch.agent.checkpoint import draw_marks, files, omissions, store
 from safelaunch.agent.checkpoint.loop_state import LoopState
 from safelaunch.agent.loop import Loop
 from safelaunch.agent.runtime import anatomy, modes, places, rng, traces
@@ -102,8 +102,8 @@ class Replay:
         now = {path: written_at(path) for path in self.saved.get("written", {})}
         later = {path: time for path, time in now.items() if time not in (0, self.saved["written"][path])}
         seen.later.update(later)
-        others = (group[0] for group in receipts.signed(self.worker.folder) if group[0].loop != self.receipt.loop)
-        shared = later.keys() & {path for each in others for path in each.notes.get("script_files", ())}
+        others = (group for group in receipts.signed(self.worker.folder) if group[0].loop != self.receipt.loop)
+        shared = later.keys() & store.script_files(others)
         if shared and self.receipt.notes.get("has_ended"):
             self.lack(f"the script's {Path(min(shared)).name} has been saved again by a later training")
 

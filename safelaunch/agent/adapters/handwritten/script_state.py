@@ -111,11 +111,13 @@ class ScriptState:
             for tries_left in reversed(range(_TRIES)):
                 now, place = position()
                 at = {"stretch": now, "place": place if tries_left else None}
-                replace(state, counters={**self._counters(state, registered.value, numbers), **at}).write(path)
+                counters = {**self._counters(state, registered.value, numbers), **at}
+                publish = replace(state, counters=counters).draft(path)
                 is_known = place or now != IN_STEP or self._at_failure or course.state is not state
                 if is_known and position() == (now, place):
                     break
                 time.sleep(_BORDER_SECONDS / _TRIES)
+            publish()  # only once, since another rank may sign for the file as soon as it is there
             save_tensors(path, shared)
 
         return save
