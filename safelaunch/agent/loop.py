@@ -74,6 +74,8 @@ class Loop(SavedLoop):
         self._update = Kind("the optimizer's step", Peaks(2), trains=True)
         self._unseen_evaluation = Kind("an evaluation batch")
         meter = measure.ActivationMeter(strategy.model, strategy.memories, is_replicated=strategy.is_replicated)
+        if worker.remedies.budget:
+            meter.recall(worker.remedies.budget.appetite)
         site = Site(worker, status, strategy, meter, meter.blocks, meter.head)
         self.training, self.evaluation = (Executor(replace(site, evaluating=e), self) for e in (False, True))
         self.monitor = MemoryMonitor(site, self.carry_out)

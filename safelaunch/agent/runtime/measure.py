@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -99,9 +100,16 @@ class ActivationMeter:
         self._weighed = self.blocks or [model]
         self._homes = {each: _home(each, memories) for each in (*self._weighed, self.head) if each is not None}
         width = max((4 if not p.is_floating_point() else p.element_size() for p in model.parameters()), default=4)
-        kept = [width * _widths(block) for block in self._weighed]
+        matrices = {block: _matrices(block) or [(1, 0)] for block in self._weighed}
+        self._guesses = {block: (width * sum(map(sum, each)), min(each[0]) or 1) for block, each in matrices.items()}
+        kept = [self._guesses[block][0] for block in self._weighed]
         self._logits = 0 if self.head is None else LOGIT_BYTES * max(anatomy.matrix_shape(self.head), default=0)
         self.appetite = Appetite(sum(kept), max(kept), sum(kept) / 16, self._logits)
+
+    def recall(self, earlier: Appetite) -> None:
+        """What an earlier attempt has weighed. A treated pass is never weighed, and the sizes can be far off."""
+        if earlier.measured and len(set(self._homes.values())) < 2:  # or else it is one card's share
+            self.appetite = replace(earlier, logits=self._logits)
 
     def appetite_on(self, memory: device.Host) -> Appetite:
         """Of the layers on one card. The first may also get a copy of the logits."""
@@ -126,10 +134,12 @@ class ActivationMeter:
         before: dict[nn.Module, int] = {}
         kept: dict[nn.Module, int] = {}
         inputs: dict[nn.Module, int] = {}
+        guesses: list[float] = []
 
         def start(block: nn.Module, args: tuple[Any, ...]) -> None:
             if torch.is_grad_enabled() and block not in before and (memory := self._memory(block)):
                 inputs[block] = anatomy.size(args[0]) if args and isinstance(args[0], torch.Tensor) else 0
+                guesses.append(self._guess(block, args, tokens))
                 before[block] = memory.allocated() + tier.spilled[memory.where]
 
         def end(block: nn.Module, *_: Any) -> None:
@@ -149,7 +159,15 @@ class ActivationMeter:
                 yield
         finally:
             if kept and max(kept.values()) > 0:
-                self.appetite = self.appetite.learned(kept.values(), inputs.values(), len(self._weighed), tokens)
+                guessed = replace(self.appetite, block=min(self.appetite.block, max(guesses)))
+                self.appetite = guessed.learned(kept.values(), inputs.values(), len(self._weighed), tokens)
+
+    def _guess(self, block: nn.Module, args: tuple[Any, ...], tokens: int) -> float:
+        """What a block that recomputes takes for a token. Outside text, one of its vectors stands for many tokens."""
+        if block not in self._guesses or not (args and torch.is_tensor(args[0]) and args[0].is_floating_point()):
+            return math.inf
+        each, width = self._guesses[block]
+        return each * args[0].numel() / width / tokens
 
     def _during_calls(self, module: nn.Module, hooks: Callable[[nn.Module], Hooks]) -> Hooks:
         """Hooks that stayed between its calls would get into a copy or a compiled graph that the step makes."""
@@ -183,8 +201,8 @@ def _home(module: nn.Module, memories: list[device.Host]) -> device.Host:
     return next((memory for memory in memories if memory.where in places), memories[0])
 
 
-def _widths(module: nn.Module) -> int:
+def _matrices(module: nn.Module) -> list[tuple[int, ...]]:
     layers = [layer for layer in module.modules() if not isinstance(layer, nn.Embedding)]
     shapes = [anatomy.matrix_shape(layer) for layer in layers if isinstance(layer, nn.Linear)]
     others = [p for layer in layers if not isinstance(layer, nn.Linear) for p in layer.parameters(recurse=False)]
-    return sum(sum(shape[:2]) for shape in (*shapes, *map(anatomy.whole_shape, others)) if len(shape) > 1) or 1
+    return [shape[:2] for shape in (*shapes, *map(anatomy.whole_shape, others)) if len(shape) > 1]
