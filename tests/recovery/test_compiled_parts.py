@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from safelaunch.core.records import Treated
+from safelaunch.core.records import Training, Treated
 from tests.recovery.short_scripts import pair
 
 pytestmark = pytest.mark.cpu
@@ -47,3 +47,26 @@ def test_its_blocks_are_recomputed_with_the_true_gradient(jobs, part):
     assert (run.status, run.report["fidelity"]) == (0, "verified") and "an error" not in run.said, run.said
     assert "checkpointing" in run.records(Treated)[-1].treatment.rungs
     torch.testing.assert_close(*(torch.load(each.folder / "result") for each in (run, roomy)), rtol=1e-4, atol=1e-5)
+
+
+COMPILED_UPDATE = """
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 2)
+optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+update = torch.compile(lambda: optimizer.step(), backend="aot_eager")
+for step, batch in enumerate(torch.utils.data.DataLoader(torch.randn(24, 4), 4)):
+    loss = model(batch).square().mean()
+    if step == 3:
+        fail()
+    optimizer.zero_grad()
+    loss.backward()
+    update()
+torch.save(model.weight.data, "result")
+"""
+
+
+def test_spill_can_end_within_a_compiled_step_of_the_optimizer(jobs):
+    run, roomy = pair(jobs, COMPILED_UPDATE)
+    assert (run.status, run.records(Training)[-1].step) == (0, 3), run.said
+    assert "Dynamo does not know" not in run.output
+    torch.testing.assert_close(*(torch.load(each.folder / "result") for each in (run, roomy)))

@@ -91,3 +91,46 @@ def test_a_killed_rank_is_doubted_if_it_goes_on_with_anothers_results(jobs, habi
     run, roomy = pair(jobs, SCRIPT, habit, "before-2-2", ranks=2, fault="kill")
     assert (run.status, run.records(Training)[-1].step) == (0, 10), run.said
     assert (run.report["exact"], result(run) == result(roomy)) == (is_same, is_same), run.said
+
+
+CONFUSION = """
+habit, place = sys.argv[1:]
+torch.manual_seed(0)
+model, rows = torch.nn.Linear(4, 3), torch.randn(4, 8, 4)
+optimizer = torch.optim.SGD(model.parameters(), 0.5)
+confusion, weights = torch.zeros(3, 3), torch.ones(3)
+def count(inputs, scores):
+    for label, guess in zip(inputs[:, :3].argmax(1), scores.argmax(1)):
+        confusion[label, guess] += 1
+for epoch in range(4):
+    for batch, inputs in enumerate(rows):
+        if place == f"step-{epoch}-{batch}":
+            fail()
+        scores = model(inputs)
+        torch.nn.functional.cross_entropy(scores, inputs[:, :3].argmax(1), weights).backward()
+        count(inputs, scores)
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        for batch, inputs in enumerate(rows if place.startswith("evaluation") else ()):
+            if place == f"evaluation-{epoch}-{batch}":
+                fail()
+            count(inputs, model(inputs))
+    if habit == "reweighted":
+        weights = 2 - confusion.diag() / confusion.sum(1)
+Path("result").write_text(repr((confusion.tolist(), model.weight.tolist())))
+"""
+
+
+@pytest.mark.parametrize(
+    ("habit", "place", "step"),
+    [
+        ("reweighted", "step-2-1", 0),
+        pytest.param("kept", "step-2-1", 9, marks=rare),
+        pytest.param("kept", "evaluation-1-2", 0, marks=rare),
+    ],
+)
+def test_a_table_that_is_indexed_by_predictions_counts_the_true_ones(jobs, habit, place, step):
+    run, roomy = pair(jobs, CONFUSION, habit, place)
+    assert (run.status, run.report["fidelity"], run.records(Training)[-1].step) == (0, "identical", step), run.said
+    assert result(run) == result(roomy)

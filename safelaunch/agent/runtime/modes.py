@@ -6,15 +6,14 @@ their start would leave those on without a mode, and then each operation fails.
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import sys
+import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from safelaunch.agent.runtime.patching import replaced, wrap
+from safelaunch.agent.runtime.patching import wrap
 
 _KEYS = ("Python", "PythonTLSSnapshot")
 
@@ -22,6 +21,7 @@ _KEYS = ("Python", "PythonTLSSnapshot")
 def add(mode: Any) -> None:
     """At the bottom, since the script's own may end before it does."""
     _mend_after_inference_mode()
+    _mend_around_compiled_code()
     _restack(lambda modes: modes if mode in modes else [mode, *modes])
 
 
@@ -38,25 +38,41 @@ def _restack(change: Callable[[list[Any]], list[Any]]) -> None:
 @functools.cache
 def _mend_after_inference_mode() -> None:
     def leave(original: Callable[..., Any], *args: Any) -> Any:
-        depth = torch._C._len_torch_dispatch_stack()
         original(*args)
-        for name in _KEYS:
-            torch._C._dispatch_tls_set_dispatch_key_included(getattr(torch._C.DispatchKey, name), depth > 0)
+        _match_keys()
 
     wrap(torch.inference_mode, "__exit__", leave)
 
 
-def for_compiled_code() -> contextlib.AbstractContextManager[None]:
-    """It enters a guard with the keys that it has read before a mode could be removed."""
+@functools.cache
+def _mend_around_compiled_code() -> None:
+    """A mode may end as the call begins, after torch has read the keys, and may begin or end within the call."""
     original = torch._C._ForceDispatchKeyGuard
 
-    def guard(*sets: Any) -> Any:
-        for name in _KEYS if sets and not torch._C._len_torch_dispatch_stack() else ():
-            sets = sets[0].remove(getattr(torch._C.DispatchKey, name)), *sets[1:]
-        return original(*sets)
+    class Guard:
+        def __init__(self, *sets: Any) -> None:
+            self.depth = torch._C._len_torch_dispatch_stack()
+            for name in _KEYS if sets and not self.depth else ():
+                sets = sets[0].remove(getattr(torch._C.DispatchKey, name)), *sets[1:]
+            self.guard = original(*sets)
 
-    sys.modules["torch._dynamo.eval_frame"].skip_code(guard.__code__)
-    return replaced(torch._C, "_ForceDispatchKeyGuard", guard)
+        def __enter__(self) -> None:
+            self.guard.__enter__()
+
+        def __exit__(self, *error: Any) -> None:
+            self.guard.__exit__(*error)
+            if self.depth != torch._C._len_torch_dispatch_stack():
+                _match_keys()
+
+    for function in (Guard.__init__, Guard.__enter__, Guard.__exit__, _match_keys):
+        importlib.import_module("torch._dynamo.eval_frame").skip_code(function.__code__)
+    torch._C._ForceDispatchKeyGuard = Guard  # type: ignore[misc, assignment]
+
+
+def _match_keys() -> None:
+    has_modes = torch._C._len_torch_dispatch_stack() > 0
+    for name in _KEYS:
+        torch._C._dispatch_tls_set_dispatch_key_included(getattr(torch._C.DispatchKey, name), has_modes)
 
 
 def as_without_modes(operation: Any, call: Callable[[], Any]) -> Callable[[], Any]:

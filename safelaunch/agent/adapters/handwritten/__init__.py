@@ -153,8 +153,9 @@ class LoopFinder:
                 self.worker.tell("the model has a `parameters` of its own, so its steps are not followed")
                 return
             if not self._adoptions:  # these run outside an optimizer's own hooks, to which the loop may add
-                register_optimizer_step_pre_hook(functools.partial(self._tell, "optimizer_begins"))
-                register_optimizer_step_post_hook(functools.partial(self._tell, "optimizer_ends"))
+                tell = torch.compiler.disable(self._tell)  # the script may have compiled the optimizer's step
+                register_optimizer_step_pre_hook(functools.partial(tell, "optimizer_begins"))
+                register_optimizer_step_post_hook(functools.partial(tell, "optimizer_ends"))
             if isinstance(earlier := self.worker.loop, HandwrittenLoop):
                 earlier.end()
                 self.seen.retired.update(earlier.strategy.optimizers)

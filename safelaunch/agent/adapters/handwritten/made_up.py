@@ -179,8 +179,9 @@ class MadeUp(TorchDispatchMode):
             self._numbers = numbers + given * (not _is_a_reading())
             return
         if getattr(operation, "is_view", False):
-            if numbers:  # the script may write to the values that it has picked
-                self._set(tree_leaves(result), self._now(is_carried=self.is_carried([*given, *numbers])))
+            for view in tree_leaves(result) if numbers else ():  # the script may write to the values that it has picked
+                now = self._now(is_carried=self.is_carried([*given, *numbers]), follows_weights=self._follows(view))
+                self._mark_written(view, now)
             return
         if not (given := given + numbers):
             return
@@ -198,14 +199,16 @@ class MadeUp(TorchDispatchMode):
             return
         self.has_summed |= now.is_carried and not written and self.stretch == IN_STEP
         for tensor in written:
-            old = self.mark_of(tensor)
-            how = {"is_kept_up": not old or old.is_kept_up, "follows_weights": tensor.shape in shapes}
-            self._set([tensor], now._replace(stretches=now.stretches.union(old.stretches if old else ()), **how))
+            self._mark_written(tensor, now._replace(follows_weights=tensor.shape in shapes))
         for tensor in tree_leaves(result) if not written else ():
             if tier.is_plain(tensor) and not self.mark_of(tensor):
                 self._set([tensor], now._replace(follows_weights=tensor.shape in shapes))
         if is_collective and (old := self.mark_of(first := tree_leaves(args)[0])):
             self._set([first], old._replace(is_shared=True))
+
+    def _mark_written(self, tensor: torch.Tensor, now: Mark) -> None:
+        old = self.mark_of(tensor) or Mark(is_kept_up=True)
+        self._set([tensor], now._replace(stretches=now.stretches | old.stretches, is_kept_up=old.is_kept_up))
 
 
 def is_dressed(value: Any) -> bool:
@@ -231,5 +234,5 @@ def _is_all_of_its_storage(tensor: torch.Tensor) -> bool:
 
 def _is_a_reading() -> bool:
     """One such as `item`, which goes through our code and gives the script the number that it got then."""
-    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(2)))
-    return next((name for name in names if not name.startswith("torch.")), "").startswith("safelaunch.")
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((name for name in names if not name.startswith(("torch.", __name__))), "").startswith("safelaunch.")

@@ -88,7 +88,6 @@ class Spill(TorchDispatchMode):
         enter(wrapped(torch.UntypedStorage, "resize_", lambda resize, *args: self._repeated(lambda: resize(*args))))
         enter(wrapped(torch.nn.DataParallel, "parallel_apply", self._on_each_card))
         enter(wrapped(sys.modules["torch._dynamo.eval_frame"], "_callback_from_stance", self._give_way))
-        enter(modes.for_compiled_code())
         enter(wrapped(torch.autograd, "_engine_run_backward", self._backward))
         enter(self.saved.finding_checkpoints())
         if eager:
