@@ -60,6 +60,7 @@ def test_every_patched_name_is_listed():
         "thread",
     }
     not_foreign |= {"use_cache", "eval_on_start", "best_model_checkpoint"}  # they are only set if they are there
+    not_foreign |= {"reducer_override"}  # pickle documents that it looks for one
     assert {node.value for node in targets if isinstance(node, ast.Constant)} - not_foreign - LISTED == set()
 
 

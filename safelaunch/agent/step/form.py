@@ -14,7 +14,7 @@ from safelaunch.agent.runtime.places import SCALARS, Place, Trainable
 from safelaunch.agent.runtime.traces import Variables
 
 _DEPTH = 8  # of the graph behind the loss; a further term comes near its top
-_NODE = operator.itemgetter(0)
+_RESHAPING = {"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0", "CloneBackward0"}
 
 
 class Changed(Exception):
@@ -86,8 +86,15 @@ def of_graph(results: Iterable[Any]) -> set[Hashable]:
         for node in level:
             name = node.name()
             features.add((depth, name, _factor(node) if name == "MulBackward0" else None))
-            nodes.update(map(_NODE, node.next_functions))
+            nodes.update(_past_reshaping(each) for each, _ in node.next_functions)
     return features or {(0, "no loss", None)}
+
+
+def _past_reshaping(node: Any) -> Any:
+    """A `reshape` or a `contiguous` copies a slice of several rows, and not that of one."""
+    while node is not None and node.name() in _RESHAPING:
+        node = node.next_functions[0][0]
+    return node
 
 
 def operations(features: Iterable[Any]) -> set[Hashable]:

@@ -19,7 +19,7 @@ def test_a_hook_that_is_cut_short_is_saved_as_it_began_or_else_named(monkeypatch
     monkeypatch.setattr(side_state, "_FREE_SECONDS", free_seconds)
     model, stopper = nn.Linear(2, 2), Stopper()
     worker = SimpleNamespace(guard=lambda _: contextlib.nullcontext())
-    strategy = SimpleNamespace(model=model, optimizers=[], sharded=False, worker=worker)
+    strategy = SimpleNamespace(model=model, optimizers=[], sharded=False, worker=worker, own_hooks=list)
     state = side_state.SideState(strategy, partial(Variables, model), None, [stopper], [], [], list, [])
     stopper.waited = 1
     state.hold(set())

@@ -1,6 +1,7 @@
 """A loss that changes between two checks."""
 
 import pytest
+import torch
 
 from safelaunch.agent.step import form
 from safelaunch.core.records import Lossy, Unverified
@@ -59,3 +60,11 @@ def test_the_first_part_of_a_single_row_is_checked(bench_of, tokens, rows):
     bench = bench_of(pooled)
     assert all(bench.treat(batch([40] * 6)) for _ in range(5))
     assert not bench.treat(batch([40] * rows), Treatment(part_tokens=tokens)) and not bench.records(Lossy)
+
+
+def test_a_part_of_one_row_has_the_graph_of_a_part_of_several():
+    def loss(rows):
+        logits = torch.ones(rows, 4, 3) @ torch.ones(3, 3, requires_grad=True)
+        return logits[:, :-1].reshape(-1, 3).logsumexp(1).mean()
+
+    assert form.of_graph([loss(1)]) == form.of_graph([loss(2)]) != form.of_graph([loss(2).square()])
