@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from safelaunch.agent.checkpoint import likeness, outputs, plain_values
+from safelaunch.agent.checkpoint import likeness, outputs, plain_values, tensors
 from safelaunch.agent.checkpoint.loaded import Loaded
 from safelaunch.agent.checkpoint.log_files import log_files_of
 from safelaunch.agent.checkpoint.read_back import read_back_of
@@ -21,7 +21,6 @@ from safelaunch.core.receipts import Receipt
 from safelaunch.core.records import Lossy, Unverified
 
 _LOST_DRAWS = "a rank that was killed has lost its random state, and draws other numbers"
-_TRAINED = "the weights and the optimizer"
 
 
 class Continuity:
@@ -40,7 +39,7 @@ class Continuity:
         self._draws: list[rng.Draws] | None = None  # at the first updates of a rank that has lost torch's random state
         self._settings = _settings(self._strategy.optimizers)
         self._has_updated = self.has_seen_order = False  # of the epoch that is resumed
-        self._evaluations = 0
+        self._evaluations, self._likeness = 0, likeness.Notes(site.worker, site.status)
         self.is_past_border = False  # the job's hooks for the next step, or the next epoch, may have run
 
     def note_start(self) -> None:
@@ -67,10 +66,15 @@ class Continuity:
         self.forget_weights()
         self._evaluations += 1
         self._note_likeness(f"evaluation {self._evaluations}", is_due=is_a_turn(self._evaluations))
+        with self._worker.guard("saving"):
+            self._likeness.write(may_wait=True)
 
     def between_steps(self) -> None:
-        if self._status.world > 1 and is_a_turn(self._status.step - self._status.first_step):
-            self._note_likeness("step", is_due=True)
+        if self._status.world > 1:
+            if is_a_turn(self._status.step - self._status.first_step):
+                self._note_likeness("step", is_due=True)
+            with self._worker.guard("saving"):
+                self._likeness.write(may_wait=False)
 
     def _note_likeness(self, occasion: str, *, is_due: bool) -> None:
         if self._status.has_twins and "resume" in self._status.can:
@@ -78,8 +82,7 @@ class Continuity:
                 by_passes = {*self._training.changed, *self._evaluation.changed}
                 changed = self._side.changed(by_passes, is_due=is_due) if self._side else {}
                 if changed is not None:
-                    trained = {_TRAINED: self._strategy.trained_digest()} if is_due else {}
-                    likeness.note(self._worker, self._status, occasion, {**changed, **trained})
+                    self._likeness.add(occasion, changed, tensors.trained(self._strategy.optimizers) if is_due else [])
 
     def hold_values(self) -> None:
         """Until they are released, the job's own values are saved as they are now."""
@@ -146,7 +149,7 @@ class Continuity:
         self.note_start()
         place, is_anothers = (self._status.rank, self._status.world), receipt.notes.get("is_anothers")
         parted = likeness.parted(self._worker, receipt.loop, *place) if is_anothers else {}
-        if parted is None or parted.pop(_TRAINED, None):
+        if parted is None or parted.pop(likeness.TRAINED, False) is not False:
             self._worker.doubt("resume", "a rank was not saved, and may have had other weights or optimizer state")
         if self._side:
             self._side.take(receipt, parted or {})

@@ -59,7 +59,7 @@ class Attempt:
         self._stopping = Stopping(session, self._job, self._saves)
         self._leftovers = Leftovers(self._job, narrator)
         self._blame = Blame(session.command)
-        self._explained: dict[tuple[int, int | None], Diagnosis] = {}
+        self._explained: dict[tuple[int, int | None, int | None], Diagnosis] = {}
         self._left_to_the_job: dict[int, float] = {}  # the workers of a failed stage, with the time they have to end
         self._stop_deadline = float("inf")
         self._acts = bool(self._policy.ladder or self._policy.remedies)
@@ -276,7 +276,7 @@ class Attempt:
         fault = faults.first_fault(roster.stages()[-1], oom_killed=self._sampler.oom_killed)
         if not fault or not faults.is_decisive(fault, roster):
             return None
-        key = id(fault.worker), fault.worker.status
+        key = id(fault.worker), fault.worker.status, fault.diagnosis.step  # which another rank's save may tell
         if key not in self._explained or fault.explained:
             self._explained[key] = faults.explain(fault, self._job.relay.text())
         return fault, self._explained[key]

@@ -134,3 +134,52 @@ def test_a_table_that_is_indexed_by_predictions_counts_the_true_ones(jobs, habit
     run, roomy = pair(jobs, CONFUSION, habit, place)
     assert (run.status, run.report["fidelity"], run.records(Training)[-1].step) == (0, "identical", step), run.said
     assert result(run) == result(roomy)
+
+
+CARRIED = """
+from collections import deque
+habit, place = sys.argv[1:]
+torch.manual_seed(0)
+model, rows = torch.nn.Linear(4, 3), torch.randn(4, 8, 4)
+optimizer = torch.optim.SGD(model.parameters(), 0.5)
+last, window, noted = torch.tensor(9.0), deque(maxlen=3), []
+def losses(inputs):
+    return torch.nn.functional.cross_entropy(model(inputs), inputs[:, :3].argmax(1), reduction="none")
+def here(*where):
+    if place == "-".join(map(str, where)):
+        fail()
+loader = torch.utils.data.DataLoader(rows, None)
+for epoch in range(4):
+    for batch, inputs in enumerate(loader):
+        each = losses(inputs)
+        if habit == "window":
+            window.append(each.mean().detach())
+            noted.append(float(sum(window)))
+        elif habit == "hardest":
+            noted.append(len(each.topk((each > 0.8).sum()).values))
+        elif habit == "classes":
+            noted.append(float(torch.nn.functional.one_hot(each.argmax(), 20)[:4].sum()))
+        here("step", epoch, batch)
+        each.mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        for batch, inputs in enumerate(loader):
+            score = losses(inputs).mean()
+            if habit == "gain":
+                noted.append(float(last - score))
+                last = score
+            here("evaluation", epoch, batch)
+Path("result").write_text(repr((noted, model.weight.tolist())))
+"""
+
+
+@rare
+@pytest.mark.parametrize(
+    ("habit", "place", "step"),
+    [("gain", "evaluation-2-1", 0), ("window", "step-2-1", 0), ("hardest", "step-2-1", 0), ("classes", "step-2-1", 9)],
+)
+def test_a_script_gets_no_result_from_a_later_moment_and_no_made_up_size(jobs, habit, place, step):
+    run, roomy = pair(jobs, CARRIED, habit, place)
+    assert (run.status, run.report["fidelity"], run.records(Training)[-1].step) == (0, "identical", step), run.said
+    assert result(run) == result(roomy)

@@ -249,3 +249,49 @@ def test_a_save_before_the_first_step_does_not_replace_a_later_one_on_any_rank(j
     run, roomy = pair(jobs, SAVES_FROM_THE_START, saver, ranks=2, fault=fault)
     assert (run.status, run.report["fidelity"], run.records(Training)[-1].step) == (0, "identical", 6), run.said
     assert result(run) == result(roomy)
+
+
+APART = """
+from torch import distributed
+distributed.init_process_group("gloo")
+habit, rank = sys.argv[1], distributed.get_rank()
+torch.manual_seed(0)
+plain = torch.nn.Linear(4, 4)
+model = torch.nn.parallel.DistributedDataParallel(plain)
+optimizer, seen, total = torch.optim.SGD(model.parameters(), 0.01), [], torch.zeros(())
+plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=4)
+loader = torch.utils.data.DataLoader(torch.ones(1, 2, 4) * (1 + rank), None)
+for step in range(10):
+    for inputs in loader:
+        loss = model(inputs).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    if habit == "to_one":
+        distributed.reduce(loss := loss.detach(), 0)
+        total += loss
+    elif habit == "plateau":
+        if not rank:
+            plateau.step(loss.item())
+        distributed.broadcast_object_list(rate := [optimizer.param_groups[0]["lr"]])
+        optimizer.param_groups[0]["lr"] = rate[0]
+    distributed.barrier()
+    if (step, rank) == (3, 0):
+        fail()
+    if habit == "own_score":
+        with torch.no_grad():
+            seen.append(plain(inputs).sum().item())
+if not rank:
+    Path("result").write_text(repr((plain.weight.tolist(), seen, float(total))))
+distributed.barrier()
+"""
+
+
+@rare
+@pytest.mark.cpu
+@pytest.mark.two_ranks
+@pytest.mark.parametrize(("habit", "is_same"), [("plateau", True), ("to_one", False), ("own_score", True)])
+def test_a_killed_rank_takes_only_what_all_ranks_had_without_a_doubt(jobs, habit, is_same):
+    run, roomy = pair(jobs, APART, habit, ranks=2, fault="kill")
+    assert (run.status, run.records(Training)[-1].step) == (0, 4) and "at step 4 on rank 0" in run.said, run.said
+    assert run.report["exact"] == (result(run) == result(roomy)) == is_same, run.said

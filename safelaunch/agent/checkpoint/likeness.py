@@ -3,21 +3,45 @@
 from __future__ import annotations
 
 import json
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import Any
 
+import torch
+
+from safelaunch.agent.checkpoint.plain_values import digest
+from safelaunch.agent.runtime import traces
 from safelaunch.agent.runtime.status import Status
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.core import interruptions
 
+TRAINED = "the weights and the optimizer"
 
-def note(worker: Worker, status: Status, occasion: str, changed: dict[str, Any]) -> None:
-    """All ranks do so on the same occasions. `changed` has the outlines of what differs from the loop's start."""
-    path = worker.folder.likeness(status.name, status.rank)
-    with interruptions.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a") as file:
-            file.write(f"\n{json.dumps([f'{worker.attempt} {status.step} {occasion}', changed])}")
+
+class Notes:
+    """All ranks make them on the same occasions. A note is written once its samples have come from the device."""
+
+    def __init__(self, worker: Worker, status: Status) -> None:
+        self._worker, self._status = worker, status
+        self._waiting: deque[tuple[str, dict[str, Any], list[torch.Tensor], list[torch.cuda.Event]]] = deque()
+
+    def add(self, occasion: str, changed: dict[str, Any], trained: list[torch.Tensor]) -> None:
+        """`changed` has the outlines of what differs from the loop's start."""
+        samples = [traces.sample(each).to("cpu", non_blocking=True, copy=True) for each in trained]
+        cards = {each.device for each in trained if each.is_cuda}
+        events = [torch.cuda.current_stream(card).record_event() for card in cards]
+        self._waiting.append((f"{self._worker.attempt} {self._status.step} {occasion}", changed, samples, events))
+
+    def write(self, *, may_wait: bool) -> None:
+        while self._waiting and (may_wait or all(event.query() for event in self._waiting[0][-1])):
+            occasion, changed, samples, events = self._waiting.popleft()
+            for event in events if may_wait else ():
+                event.synchronize()
+            trained = {TRAINED: digest([repr(each.tolist()) for each in samples])} if samples else {}
+            path = self._worker.folder.likeness(self._status.name, self._status.rank)
+            with interruptions.suppress(OSError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("a") as file:
+                    file.write(f"\n{json.dumps([occasion, {**changed, **trained}])}")
 
 
 def parted(worker: Worker, loop: str, rank: int, world: int) -> dict[str, Any] | None:

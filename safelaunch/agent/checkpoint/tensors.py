@@ -60,13 +60,17 @@ def share_of(optimizer: Any) -> Any:
 
 def trained_digest(optimizers: list[Any]) -> str:
     """Of a few values of each trained weight and of its optimizer's state."""
+    return digest(list(map(traces.fingerprint, trained(optimizers))))
+
+
+def trained(optimizers: list[Any]) -> list[torch.Tensor]:
     states = [
         (weight, (share_of(each) or each).state.get(weight, {}))
         for each in optimizers
         for weight in anatomy.stepped([each])
     ]
     held = (each for weight, state in states for each in (weight, *(state[key] for key in sorted(state, key=str))))
-    return digest([traces.fingerprint(each) for each in held if tier.is_plain(each) and each.numel() > 1])
+    return [each for each in held if tier.is_plain(each) and each.numel() > 1]
 
 
 def state_digest(optimizers: list[Any]) -> str:

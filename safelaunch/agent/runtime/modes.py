@@ -66,7 +66,7 @@ def _mend_around_compiled_code() -> None:
 
     for function in (Guard.__init__, Guard.__enter__, Guard.__exit__, _match_keys):
         importlib.import_module("torch._dynamo.eval_frame").skip_code(function.__code__)
-    torch._C._ForceDispatchKeyGuard = Guard  # type: ignore[misc, assignment]
+    torch._C._ForceDispatchKeyGuard = Guard
 
 
 def _match_keys() -> None:

@@ -18,7 +18,9 @@ def test_only_occasions_that_two_ranks_have_noted_are_compared(worker_with, own,
     worker = worker_with()
     for rank, noted in enumerate((own, others)):
         for step, changed in enumerate(noted):
-            likeness.note(worker, SimpleNamespace(name="loop", rank=rank, step=step), "step", changed)
+            noted = likeness.Notes(worker, SimpleNamespace(name="loop", rank=rank, step=step))
+            noted.add("step", changed, [])
+            noted.write(may_wait=False)
     with worker.folder.likeness("loop", 0).open("a") as file:
         file.write('\n["cut sh')
     assert likeness.parted(worker, "loop", 0, 2) == parted

@@ -43,6 +43,7 @@ class Arrival:
         self._shards: WeightWatch | None = None  # of a sharded model, from the arrival on
         is_late = self.receipt.notes.get("late")
         self._saved_in = self.saved.get("stretch", BORDER if is_late else None)  # of the next step
+        self._may_be_ahead = self._saved_in == IN_STEP  # the checkpoint, of the script
 
     def load(self, stateful: list[Any]) -> contextlib.ExitStack:
         """Loads the checkpoint. What the script does with this step's loss is still part of the replay, so the rest is
@@ -54,6 +55,7 @@ class Arrival:
         self._replay.patches.close()
         modes.remove(self.made_up)
         self._vouch()
+        rates = self._rates()
         loop.strategy.load(Path(self.receipt.path))
         loop.continuity.take_notes(self.receipt)
         self._take_attributes(self.saved.get("attributes", {}))
@@ -61,8 +63,11 @@ class Arrival:
         if len(stateful) != len(self.saved["states"]):
             self._lack("the script has other schedulers than it had")
         for each, state in zip(reversed(stateful), reversed(self.saved["states"])):
-            scalers.load(each, state, loop.strategy.optimizers)
+            if self.state.is_own or isinstance(each, torch.amp.GradScaler):  # the replay has stepped its own schedulers
+                scalers.load(each, state, loop.strategy.optimizers)
         self.state.restore_groups(loop.strategy.scheduled())
+        if not self.state.is_own and rates != self._rates():
+            self.worker.doubt("resume", "a rank was killed, and had another learning rate than the one that saved")
         self._check_killed_ranks()
         rng.restore(self.state.random)
         if self._saved_in in (None, AFTER_UPDATE):
@@ -80,6 +85,10 @@ class Arrival:
         modes.add(self.made_up)
         self.worker.enter(None)
         return later
+
+    def _rates(self) -> list[float]:
+        groups = (group for each in self.loop.strategy.scheduled() for group in each.param_groups)
+        return [float(group.get("lr") or 0) for group in groups]
 
     def _take_attributes(self, saved: dict[str, Any]) -> None:
         """A rank that was killed has got its own numbers back in the replay. Any other value is the other rank's."""
@@ -227,6 +236,9 @@ class Arrival:
 
     def reach(self, place: Place) -> None:
         """A call of the first step after the arrival."""
+        if self._may_be_ahead and (name := self._twins.first_moved()):
+            self._lack(f"the step that failed may have moved `{name.removeprefix('<module>.')}` along already")
+        self._may_be_ahead &= place != self.saved.get("place")
         self.load_totals(place, is_last=place[1] == "update")
         if place[1] == "backward":
             uncleared, self._uncleared = self._uncleared, []

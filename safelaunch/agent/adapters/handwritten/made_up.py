@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import re
 import sys
 import traceback
 import weakref
@@ -21,6 +22,7 @@ from safelaunch.agent.runtime.patching import nothing
 # Our own saves come at the border between the first two, where the script is in the middle of nothing.
 AFTER_UPDATE, BORDER, BEFORE_FORWARD, IN_STEP = range(4)
 _OVERWRITING = {"zero_", "_foreach_zero_", "fill_", "copy_"}
+_TO_ALL = ("allreduce", "allgather", "broadcast")  # the other collectives leave the ranks with different values
 _HARMLESS = {
     "shape",
     "dtype",
@@ -62,11 +64,11 @@ class MadeUp(TorchDispatchMode):
         self.has_shaped = False  # a made-up tensor has decided the shape of another
         self.has_compared = False  # or has given Python an answer that is no reading
         self.has_summed = False  # a step has made a new tensor from one that an earlier step had left
-        self.has_met = False  # the other ranks, in a collective of the script's own, since the last forward
+        self._common: weakref.WeakSet[Any] = weakref.WeakSet()  # storages with what a collective gave to all ranks
         self.is_in_model = False  # while it is paused; a hook or an attribute may hand on any result of the model
         self.is_in_update = False  # as may a hook of the optimizer's, with the weights and the buffers
         self.lacks_gradients = False  # that backward would have made, so their norm is a new nought
-        self._numbers: list[Any] = []  # that torch has read for its next operation, as it does an index
+        self._numbers: list[tuple[Any, Any]] = []  # tensors and their values, read by torch for its next operation
         self._set(map(anatomy.local, weights), Mark(follows_weights=True, is_shared=True))
 
     def add_buffers(self, buffers: Iterable[torch.Tensor]) -> None:
@@ -82,6 +84,11 @@ class MadeUp(TorchDispatchMode):
     def _follows(self, value: Any) -> bool:
         mark = self.mark_of(value)
         return bool(mark and mark.follows_weights)
+
+    def is_common(self, tensor: torch.Tensor) -> bool:
+        """Another rank has the same. Only the rank that sent it may know whether it is made up."""
+        mark = self.mark_of(tensor)
+        return mark.is_shared if mark else _storage_of(tensor) in self._common
 
     def is_carried(self, values: Any) -> bool:
         marks = filter(None, map(self.mark_of, tree_leaves(values)))
@@ -167,17 +174,22 @@ class MadeUp(TorchDispatchMode):
         if self.lacks_gradients and operation is torch.ops.aten.lift_fresh.default and not result.ndim:
             self.add(result)
         is_collective = getattr(operation, "namespace", None) == "c10d"
+        is_to_all = is_collective and operation.__name__.lstrip("_").startswith(_TO_ALL)
         if is_collective:  # its schema does not say what it writes
-            self.has_met, result = True, args
+            result = args
+        if is_to_all or (self._common and any(_storage_of(each) in self._common for each in tree_leaves(args))):
+            self._common.update(storage for storage in map(_storage_of, tree_leaves(result)) if storage is not None)
         if operation.__name__.partition(".")[0] in _OVERWRITING and not any(map(self.mark_of, args[1:])):
             self.forget(
                 each for each in tree_leaves(args[0]) if _is_all_of_its_storage(each) and not self._follows(each)
             )
         given = [each for each in tree_leaves((args, kwargs)) if self.mark_of(each)]
-        numbers, self._numbers = self._numbers, []
         if operation is torch.ops.aten._local_scalar_dense.default:
-            self._numbers = numbers + given * (not _is_a_reading())
+            self._numbers += [(each, result) for each in given if not _is_a_reading()]
             return
+        read, self._numbers = self._numbers, []
+        numbers = [tensor for tensor, _ in read]
+        self.has_shaped |= any(_is_a_size(value, operation, args) for _, value in read)
         if getattr(operation, "is_view", False):
             for view in tree_leaves(result) if numbers else ():  # the script may write to the values that it has picked
                 now = self._now(is_carried=self.is_carried([*given, *numbers]), follows_weights=self._follows(view))
@@ -190,7 +202,7 @@ class MadeUp(TorchDispatchMode):
             self.has_shaped |= not is_index or any(each.dtype == torch.bool and each is not args[0] for each in given)
         self.has_compared |= torch.Tag.data_dependent_output in getattr(operation, "tags", ())
         shapes = {each.shape for each in given if self._follows(each)}
-        is_shared = is_collective or all(mark.is_shared for mark in map(self.mark_of, given) if mark)
+        is_shared = is_to_all if is_collective else all(mark.is_shared for mark in map(self.mark_of, given) if mark)
         now = self._now(is_carried=self.is_carried(given), is_shared=is_shared)
         if written and "batch_norm" in operation.__name__:  # a second model's statistics, which are saved as totals
             self._set(tree_leaves(result), now)
@@ -204,7 +216,7 @@ class MadeUp(TorchDispatchMode):
             if tier.is_plain(tensor) and not self.mark_of(tensor):
                 self._set([tensor], now._replace(follows_weights=tensor.shape in shapes))
         if is_collective and (old := self.mark_of(first := tree_leaves(args)[0])):
-            self._set([first], old._replace(is_shared=True))
+            self._set([first], old._replace(is_shared=is_to_all))
 
     def _mark_written(self, tensor: torch.Tensor, now: Mark) -> None:
         old = self.mark_of(tensor) or Mark(is_kept_up=True)
@@ -230,6 +242,15 @@ def _storage_of(value: Any) -> Any:
 
 def _is_all_of_its_storage(tensor: torch.Tensor) -> bool:
     return tier.is_plain(tensor) and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _is_a_size(number: Any, operation: Any, args: Any) -> bool:
+    """As the `k` of `topk` is. `one_hot` has one more class than the largest that it has read."""
+    if type(number) is not int or operation is torch.ops.aten.select.int or not hasattr(operation, "_schema"):
+        return False
+    names = re.findall(r"SymInt\S* (\w+)", str(operation._schema))
+    sizes = [value for each, value in zip(operation._schema.arguments, args) if each.name in names]
+    return not {number, number + 1}.isdisjoint(tree_leaves(sizes))
 
 
 def _is_a_reading() -> bool:

@@ -110,9 +110,9 @@ class Recital(Readings):
     def is_own(self, site: int) -> bool:
         return self._key(site) not in self._anothers
 
-    def take(self, site: int, count: int) -> list[float] | None:
+    def take(self, site: int, count: int, *, is_common: bool = False) -> list[float] | None:
         left = self._left[site % 2**_SITE_BITS]
-        self.has_borrowed |= not (self.is_own(site) or self._made_up.has_met)
+        self.has_borrowed |= not (self.is_own(site) or is_common)
         return [left.popleft() for _ in range(count)] if len(left) >= count else None
 
     def note(self, site: int, values: list[Any]) -> None:
@@ -127,10 +127,11 @@ class Recital(Readings):
 
     def read(self, original: Original, tensor: torch.Tensor, site: int, *, is_scalar: bool) -> Any:
         is_made_up, is_own = bool(self._made_up.mark_of(anatomy.shard(tensor))), self.is_own(site)
-        if not (is_own or is_made_up or (self._made_up.has_met and tensor.is_floating_point())):
+        is_common = self._made_up.is_common(anatomy.shard(tensor))
+        if not (is_own or is_made_up or is_common):
             return original(tensor)
         found = [original(tensor)] if is_scalar else sample(tensor)
-        then, rounding = self.take(site, len(found)), _ROUNDING * tensor.is_floating_point()
+        then, rounding = self.take(site, len(found), is_common=is_common), _ROUNDING * tensor.is_floating_point()
         if then is not None and then != list(map(float, found)) and tensor.numel() <= _GIVEN_BACK:
             with torch.inference_mode(False):
                 given = torch.tensor(then, dtype=torch.float64, device="cpu").view(tensor.shape)

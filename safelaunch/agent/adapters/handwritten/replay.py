@@ -151,7 +151,7 @@ class Replay:
         self.worker.enter("resume")
         self.check_course()
         self.readings.advance(count)
-        self.files.forwards, self.made_up.has_met, self.made_up.lacks_gradients = count, False, False
+        self.files.forwards, self.made_up.lacks_gradients = count, False
         self.note_use((args, kwargs))
         self.draws.are_right = False
         with self.unseen(), self.draws.apart():

@@ -57,9 +57,9 @@ class Twins:
         return list(results.values())
 
     def _is_unsure(self, tensor: torch.Tensor) -> bool:
-        """Such as an epoch's mean. Its twin may be this one or the next, unless the stretch ends without a next."""
+        """Such as the last score. Its twin may be this one or the next, unless the stretch ends without a next."""
         mark = self._made_up.mark_of(tensor)
-        return bool(mark and mark.is_carried and BEFORE_FORWARD in mark.stretches and version_of(tensor) <= 0)
+        return bool(mark and BEFORE_FORWARD in mark.stretches)
 
     def load_held_back(self, *, is_last: bool) -> None:
         unsure = self._unsure if is_last else {}
@@ -104,6 +104,13 @@ class Twins:
                 [each for each, mark in fitting if mark and _is_a_result(mark) and not mark.is_shared], self._doubt
             )
         made_up.forget(each for each, _ in fitting)
+
+    def first_moved(self) -> str | None:
+        """A name that has come to mean what was loaded under another, as in a window of the last losses."""
+        now, then = self.find(), {name: held() for name, held in self.loaded.items()}
+        storages = {id(each) for each in then.values() if each is not None}
+        found = {name: operators.storage_of(now[name]) for name in then if tier.is_plain(now.get(name))}
+        return next((name for name, storage in found.items() if storage in storages - {id(then[name])}), None)
 
     def _doubt(self) -> None:
         self._replay.worker.doubt("resume", "a rank was killed, and goes on with results that another rank had kept")
