@@ -170,6 +170,10 @@ for epoch in range(4):
                 noted.append(float(last - score))
                 last = score
             here("evaluation", epoch, batch)
+    if habit == "best":
+        noted.append(float(last - score))
+        last = min(last, score)
+    here("end", epoch)
 Path("result").write_text(repr((noted, model.weight.tolist())))
 """
 
@@ -177,7 +181,14 @@ Path("result").write_text(repr((noted, model.weight.tolist())))
 @rare
 @pytest.mark.parametrize(
     ("habit", "place", "step"),
-    [("gain", "evaluation-2-1", 0), ("window", "step-2-1", 0), ("hardest", "step-2-1", 0), ("classes", "step-2-1", 9)],
+    [
+        ("gain", "evaluation-2-1", 0),
+        ("best", "evaluation-2-1", 12),
+        ("best", "end-2", 0),
+        ("window", "step-2-1", 0),
+        ("hardest", "step-2-1", 0),
+        ("classes", "step-2-1", 9),
+    ],
 )
 def test_a_script_gets_no_result_from_a_later_moment_and_no_made_up_size(jobs, habit, place, step):
     run, roomy = pair(jobs, CARRIED, habit, place)

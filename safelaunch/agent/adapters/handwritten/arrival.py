@@ -13,6 +13,7 @@ import torch
 from safelaunch import api
 from safelaunch.agent.adapters.handwritten import followers, scalers
 from safelaunch.agent.adapters.handwritten.made_up import AFTER_UPDATE, BEFORE_FORWARD, BORDER, IN_STEP, Mark
+from safelaunch.agent.adapters.handwritten.model_numbers import has_evaluations_left
 from safelaunch.agent.adapters.handwritten.own_writes import WeightWatch
 from safelaunch.agent.adapters.handwritten.replay import Replay
 from safelaunch.agent.adapters.handwritten.totals import Place, Totals
@@ -211,6 +212,13 @@ class Arrival:
         if self._twins.are_due():
             modes.remove(self.made_up)
             self._twins.load_held_back(is_last=False)
+            self._follow_only([])
+
+    def evaluation_begins(self) -> None:
+        """One that had not finished then is past the point of the save."""
+        if self.state.is_own and self._twins.are_only_unsure() and not has_evaluations_left(self.readings):
+            modes.remove(self.made_up)
+            self._twins.load_held_back(is_last=True)
             self._follow_only([])
 
     def _follow_only(self, held_back: list[torch.Tensor]) -> None:

@@ -33,6 +33,11 @@ def has_another_size(recital: Recital, output: Any) -> bool:
     return recital.is_own(_SIZE) and recital.take(_SIZE, 1) not in (None, [_size(output)])
 
 
+def has_evaluations_left(recital: Recital) -> bool:
+    """Of those that the earlier attempt had finished since its last forward."""
+    return recital.has_left(_SIZE)
+
+
 def _size(output: Any) -> int:
     found = outputs.leaves(output)
     return len(found) + sum(each.numel() for each in found if isinstance(each, torch.Tensor))

@@ -107,6 +107,9 @@ class Recital(Readings):
         """The script has read all that it did between the last forward and the next."""
         return not any(self._left.values())
 
+    def has_left(self, site: int) -> bool:
+        return bool(self._left[site])
+
     def is_own(self, site: int) -> bool:
         return self._key(site) not in self._anothers
 

@@ -84,6 +84,10 @@ class Twins:
             return False
         return version != self._versions.get(name, version) if version > 0 else not twin.any()
 
+    def are_only_unsure(self) -> bool:
+        """Those that are still held back."""
+        return bool(self._unsure and not self._early)
+
     def are_due(self) -> bool:
         """Some were held back, and the script has done to them what it had before the save."""
         now = self.find() if self._early else {}
