@@ -184,6 +184,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names(ON_CHECKPOINTS, "queue:Queue", "put"),
         Names(ON_CHECKPOINTS, "multiprocessing.queues", "Queue.put JoinableQueue.put"),
         Names(ON_CHECKPOINTS, "multiprocessing.process:BaseProcess", "__init__"),
+        Names(ON_CHECKPOINTS, "torch.nn.functional", "one_hot"),
         Names(ON_CHECKPOINTS, "multiprocessing.pool:Pool", "apply_async _map_async imap imap_unordered"),
         Names(ON_CHECKPOINTS, "concurrent.futures", "ThreadPoolExecutor.submit ProcessPoolExecutor.submit"),
         Names(ON_CHECKPOINTS, "os", "replace rename link fsync"),

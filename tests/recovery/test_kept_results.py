@@ -142,7 +142,7 @@ habit, place = sys.argv[1:]
 torch.manual_seed(0)
 model, rows = torch.nn.Linear(4, 3), torch.randn(4, 8, 4)
 optimizer = torch.optim.SGD(model.parameters(), 0.5)
-last, window, noted = torch.tensor(9.0), deque(maxlen=3), []
+last, window, noted, total = torch.tensor(9.0), deque(maxlen=6), [], 0
 def losses(inputs):
     return torch.nn.functional.cross_entropy(model(inputs), inputs[:, :3].argmax(1), reduction="none")
 def here(*where):
@@ -158,36 +158,46 @@ for epoch in range(4):
         elif habit == "hardest":
             noted.append(len(each.topk((each > 0.8).sum()).values))
         elif habit == "classes":
-            noted.append(float(torch.nn.functional.one_hot(each.argmax(), 20)[:4].sum()))
+            noted.append(float(torch.nn.functional.one_hot(each.argmax(), 8)[:4].sum()))
         here("step", epoch, batch)
         each.mean().backward()
         optimizer.step()
         optimizer.zero_grad()
+        total = total + float(each.mean()) if habit == "classes" else total + each.mean().detach()
+    mean, total = total / 4, 0
     with torch.no_grad():
         for batch, inputs in enumerate(loader):
             score = losses(inputs).mean()
+            total = total + score
             if habit == "gain":
-                noted.append(float(last - score))
-                last = score
+                gain, last = last - score, score
+                here("gain", epoch, batch)
+                noted.append(float(gain))
+            elif habit == "scores":
+                window.append(score)
             here("evaluation", epoch, batch)
+    noted += [float(mean), float(sum(window))]
+    total = 0
     if habit == "best":
         noted.append(float(last - score))
         last = min(last, score)
+        torch.save({"last": last, "mean": mean}, f"epoch-{epoch}.pt")
     here("end", epoch)
-Path("result").write_text(repr((noted, model.weight.tolist())))
+Path("result").write_text(repr((noted, model.weight.tolist(), list(map(torch.load, sorted(Path().glob("ep*.pt")))))))
 """
 
 
-@rare
 @pytest.mark.parametrize(
     ("habit", "place", "step"),
     [
-        ("gain", "evaluation-2-1", 0),
         ("best", "evaluation-2-1", 12),
-        ("best", "end-2", 0),
-        ("window", "step-2-1", 0),
-        ("hardest", "step-2-1", 0),
-        ("classes", "step-2-1", 9),
+        pytest.param("best", "end-2", 12, marks=rare),
+        pytest.param("gain", "evaluation-2-1", 12, marks=rare),
+        pytest.param("gain", "gain-2-0", 0, marks=rare),
+        pytest.param("scores", "evaluation-2-0", 0, marks=rare),
+        pytest.param("window", "step-2-1", 0, marks=rare),
+        pytest.param("hardest", "step-2-1", 0, marks=rare),
+        pytest.param("classes", "step-2-1", 9, marks=rare),
     ],
 )
 def test_a_script_gets_no_result_from_a_later_moment_and_no_made_up_size(jobs, habit, place, step):

@@ -255,8 +255,9 @@ APART = """
 from torch import distributed
 distributed.init_process_group("gloo")
 habit, rank = sys.argv[1], distributed.get_rank()
-torch.manual_seed(0)
+torch.manual_seed(rank)
 plain = torch.nn.Linear(4, 4)
+average = plain.weight.detach().clone()
 model = torch.nn.parallel.DistributedDataParallel(plain)
 optimizer, seen, total = torch.optim.SGD(model.parameters(), 0.01), [], torch.zeros(())
 plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, "max", patience=4)
@@ -270,6 +271,8 @@ for step in range(10):
     if habit == "to_one":
         distributed.reduce(loss := loss.detach(), 0)
         total += loss
+    elif habit == "average":
+        average.lerp_(plain.weight.detach(), 0.1)
     elif habit == "plateau":
         if not rank:
             plateau.step(loss.item())
@@ -282,7 +285,7 @@ for step in range(10):
         with torch.no_grad():
             seen.append(plain(inputs).sum().item())
 if not rank:
-    Path("result").write_text(repr((plain.weight.tolist(), seen, float(total))))
+    Path("result").write_text(repr((plain.weight.tolist(), seen, float(total), average.tolist())))
 distributed.barrier()
 """
 
@@ -290,7 +293,9 @@ distributed.barrier()
 @rare
 @pytest.mark.cpu
 @pytest.mark.two_ranks
-@pytest.mark.parametrize(("habit", "is_same"), [("plateau", True), ("to_one", False), ("own_score", True)])
+@pytest.mark.parametrize(
+    ("habit", "is_same"), [("plateau", True), ("to_one", False), ("average", False), ("own_score", True)]
+)
 def test_a_killed_rank_takes_only_what_all_ranks_had_without_a_doubt(jobs, habit, is_same):
     run, roomy = pair(jobs, APART, habit, ranks=2, fault="kill")
     assert (run.status, run.records(Training)[-1].step) == (0, 4) and "at step 4 on rank 0" in run.said, run.said

@@ -13,13 +13,13 @@ import torch
 from safelaunch import api
 from safelaunch.agent.adapters.handwritten import followers, scalers
 from safelaunch.agent.adapters.handwritten.made_up import AFTER_UPDATE, BEFORE_FORWARD, BORDER, IN_STEP, Mark
-from safelaunch.agent.adapters.handwritten.model_numbers import has_evaluations_left
 from safelaunch.agent.adapters.handwritten.own_writes import WeightWatch
 from safelaunch.agent.adapters.handwritten.replay import Replay
 from safelaunch.agent.adapters.handwritten.totals import Place, Totals
 from safelaunch.agent.adapters.handwritten.twins import Twins, version_of
 from safelaunch.agent.checkpoint import loop_state, tensors
 from safelaunch.agent.runtime import anatomy, buffers, modes, operators, peers, rng, tier
+from safelaunch.agent.runtime.patching import nothing
 from safelaunch.agent.step import outputs
 from safelaunch.core.records import Lossy
 
@@ -45,6 +45,8 @@ class Arrival:
         is_late = self.receipt.notes.get("late")
         self._saved_in = self.saved.get("stretch", BORDER if is_late else None)  # of the next step
         self._may_be_ahead = self._saved_in == IN_STEP  # the checkpoint, of the script
+        self._has_released = False  # the script's files
+        self._is_before_the_save = False  # in the stretch before the forward, if it was made there
 
     def load(self, stateful: list[Any]) -> contextlib.ExitStack:
         """Loads the checkpoint. What the script does with this step's loss is still part of the replay, so the rest is
@@ -174,6 +176,9 @@ class Arrival:
             self._lack("the script changes the optimizer's state itself, and the checkpoint may have that change")
 
     def _release_files(self) -> None:
+        if self._has_released:
+            return
+        self._has_released = True
         if path := self._replay.files.still_open():
             self._lack(f"the script is in the middle of writing {path.name}")
         if path := self._replay.files.clear_away(self.saved.get("kept", [])):
@@ -192,12 +197,12 @@ class Arrival:
                 self.loop.strategy.load_weights(Path(self.receipt.path))
             now = self._twins.look_again()
             if stretch != IN_STEP and self._saved_in != BORDER:
-                held_back = self._twins.hold_back(self._saved_in)
+                held_back = self._twins.hold_back()
             self._twins.load()
             if self._saved_in != IN_STEP or stretch == IN_STEP:
                 self._at_the_point_of_the_save(now)
-        elif self._saved_in == BEFORE_FORWARD:
-            self._twins.load_held_back(is_last=True)
+        else:
+            self._pass_the_save()
         if stretch == BEFORE_FORWARD and self.saved["registered"]:  # the step ended only here
             self.loop.strategy.buffers.back_to_step()
         self._replay.pretence.forget()
@@ -206,20 +211,30 @@ class Arrival:
             self._watching = self._watch(by_value=True) if self._saved_in == IN_STEP else None
         self.made_up.stretch = stretch
         self._follow_only(held_back)
+        if stretch == self._saved_in == BEFORE_FORWARD:
+            self.readings.on_last, self._is_before_the_save = self._near_the_save, True
+            if self.readings.is_complete or not self.state.is_own:
+                self._near_the_save()
+
+    def _near_the_save(self) -> None:
+        """It was made after the script's last reading or evaluation, and before the one that would have followed."""
+        self.readings.on_last, self.readings.on_new = nothing, self._pass_the_save
+        modes.remove(self.made_up)
+        self._release_files()
+        self._follow_only(self._twins.load_near())
+
+    def _pass_the_save(self) -> None:
+        if self._is_before_the_save:
+            self.readings.on_last, self.readings.on_new, self._is_before_the_save = nothing, nothing, False
+            modes.remove(self.made_up)
+            self._release_files()
+            self._twins.load_past()
+            self._follow_only([])
 
     def batch_begins(self) -> None:
         """A later one of the stretch before the forward, as in a validation."""
         if self._twins.are_due():
-            modes.remove(self.made_up)
-            self._twins.load_held_back(is_last=False)
-            self._follow_only([])
-
-    def evaluation_begins(self) -> None:
-        """One that had not finished then is past the point of the save."""
-        if self.state.is_own and self._twins.are_only_unsure() and not has_evaluations_left(self.readings):
-            modes.remove(self.made_up)
-            self._twins.load_held_back(is_last=True)
-            self._follow_only([])
+            self._near_the_save()
 
     def _follow_only(self, held_back: list[torch.Tensor]) -> None:
         made_up = self.made_up
@@ -229,7 +244,7 @@ class Arrival:
         if self.readings.has_borrowed:
             self.worker.doubt("resume", "a rank was killed, and got another rank's numbers for some that it had read")
         made_up.is_paused = not held_back
-        if held_back or (made_up.stretch != IN_STEP and made_up.watched):
+        if held_back or made_up.uses or (made_up.stretch != IN_STEP and made_up.watched):
             modes.add(made_up)
         else:
             self.marking.close()
@@ -237,6 +252,8 @@ class Arrival:
     def loop_ends(self) -> None:
         """With no step since the arrival. A final checkpoint was made only here, of what had these names by then."""
         self.look_at_weights()
+        self._pass_the_save()
+        modes.remove(self.made_up)
         now = self._twins.find()
         for name in self._twins.loaded.keys() & now.keys() if self.receipt.notes.get("has_ended") else ():
             if now[name].untyped_storage() is not self._twins.loaded[name]():
@@ -262,7 +279,8 @@ class Arrival:
             self._lack(f"the step that failed may have added to `{name}` already")
 
     def _at_the_point_of_the_save(self, found: dict[str, torch.Tensor]) -> None:
-        self._release_files()
+        if self._saved_in != BEFORE_FORWARD:
+            self._release_files()
         if self._saved_in != IN_STEP:
             self.load_totals(None, is_last=True)
         for name, version in self.saved.get("versions", {}).items():

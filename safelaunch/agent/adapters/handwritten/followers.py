@@ -42,7 +42,7 @@ class Followers:
     def note_start(self, frames: list[FrameType], site: Site) -> None:
         self._modules.update(filter(_is_sealed, self._search(frames).modules))
         found = self.find(frames).items()
-        self._at_start = {name: traces.fingerprint(each) for name, each in found if self._is_like_a_weight(each)}
+        self._at_start = {name: traces.fingerprint(each) for name, each in found if each.shape in self._shapes}
         self._outline, self.first_names = outline(site), {name for name, _ in found}
         shaped = ((name, each) for name, each in found if each.ndim and each.shape in self._shapes)
         self._first = {name: weakref.ref(each.untyped_storage()) for name, each in shaped}
@@ -92,6 +92,10 @@ class Followers:
                 del twins[name]
                 saved.get("versions", {}).pop(name, None)
 
+    def began_apart(self, saved: dict[str, Any]) -> set[str]:
+        """From the other rank's, as an average does that each rank has copied from its own random weights."""
+        return {name for name, then in saved.get("starts", {}).items() if self._at_start.get(name, then) != then}
+
     def to_save(self, found: dict[str, torch.Tensor]) -> dict[str, Any]:
         """The small ones, and those of a weight's shape that have changed, which spares a frozen second model."""
         small = [name for name, each in found.items() if _is_small(each)]
@@ -100,6 +104,7 @@ class Followers:
         twins = {name: found[name].detach() for name in (*small[:_MOST_SMALL], *changed)}
         return {
             "followers": twins,
+            "starts": {name: self._at_start[name] for name in twins.keys() & self._at_start.keys()},
             "versions": {n: each._version for n, each in twins.items() if not each.is_inference()},
         }
 

@@ -338,8 +338,8 @@ class HandwrittenLoop(Loop):
 
         if self.replay:
             return self.replay.evaluate(run, (args, kwargs))
-        if self._arrived:
-            self._arrived.evaluation_begins()
+        if self.readings:
+            model_numbers.note_evaluation(self.readings)
         output = run()
         if self.readings:
             model_numbers.note_size(self.readings, output)

@@ -61,6 +61,7 @@ class MadeUp(TorchDispatchMode):
         self.step, self.stretch, self.is_paused = 0, IN_STEP, False
         self.watched: set[int] = set()  # storages, of which `on_write` is told
         self.on_write: Callable[[], None] = nothing
+        self.uses: dict[int, bool] = {}  # storages, with whether an operation has been given one
         self.has_shaped = False  # a made-up tensor has decided the shape of another
         self.has_compared = False  # or has given Python an answer that is no reading
         self.has_summed = False  # a step has made a new tensor from one that an earlier step had left
@@ -166,6 +167,9 @@ class MadeUp(TorchDispatchMode):
         written = list(operators.written_by(operation, args, kwargs))
         if not self.watched.isdisjoint(map(operators.storage_of, written)):
             self.on_write()
+        if self.uses:
+            used = map(operators.storage_of, filter(tier.is_plain, tree_leaves((args, kwargs))))
+            self.uses.update(dict.fromkeys(self.uses.keys() & used, True))
         if self.is_paused:
             marks = map(self.mark_of, tree_leaves((args, kwargs))) if self.is_in_model or self.is_in_update else ()
             if any(mark and (self.is_in_update or not mark.is_a_buffer) for mark in marks):
@@ -218,6 +222,13 @@ class MadeUp(TorchDispatchMode):
         if is_collective and (old := self.mark_of(first := tree_leaves(args)[0])):
             self._set([first], old._replace(is_shared=is_to_all))
 
+    def one_hot(self, original: Callable[..., Any], tensor: torch.Tensor, num_classes: int = -1) -> Any:
+        """It reads the largest class in any case, but takes its size from that only if it is not told one."""
+        has_shaped = self.has_shaped or bool(num_classes < 0 and not self.is_paused and self.mark_of(tensor))
+        result = original(tensor, num_classes)
+        self.has_shaped = has_shaped
+        return result
+
     def _mark_written(self, tensor: torch.Tensor, now: Mark) -> None:
         old = self.mark_of(tensor) or Mark(is_kept_up=True)
         self._set([tensor], now._replace(stretches=now.stretches | old.stretches, is_kept_up=old.is_kept_up))
@@ -245,12 +256,11 @@ def _is_all_of_its_storage(tensor: torch.Tensor) -> bool:
 
 
 def _is_a_size(number: Any, operation: Any, args: Any) -> bool:
-    """As the `k` of `topk` is. `one_hot` has one more class than the largest that it has read."""
+    """As the `k` of `topk` is."""
     if type(number) is not int or operation is torch.ops.aten.select.int or not hasattr(operation, "_schema"):
         return False
-    names = re.findall(r"SymInt\S* (\w+)", str(operation._schema))
-    sizes = [value for each, value in zip(operation._schema.arguments, args) if each.name in names]
-    return not {number, number + 1}.isdisjoint(tree_leaves(sizes))
+    names = re.findall(r"(?:SymInt\S*|Scalar(?= end)) (\w+)", str(operation._schema))
+    return number in tree_leaves([each for kind, each in zip(operation._schema.arguments, args) if kind.name in names])
 
 
 def _is_a_reading() -> bool:

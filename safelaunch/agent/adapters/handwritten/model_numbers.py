@@ -15,13 +15,18 @@ from safelaunch.agent.runtime.traces import Variables
 from safelaunch.agent.step import outputs
 
 _NUMBERS = (bool, int, float)
-_SIZE = 0  # a site at which no code reads
+_SIZE, _EVALUATION = 0, 1  # sites at which no code reads
 
 
 def note(readings: Readings, attributes: dict[str, Any]) -> None:
     """After a call of the model. A training forward has been seen to change these."""
     for name, value in attributes.items():
         readings.note(zlib.crc32(name.encode()), _numbers_in(value))
+
+
+def note_evaluation(readings: Readings) -> None:
+    """As it begins. By that a resume can tell how far the script had come."""
+    readings.note(_EVALUATION, [0])
 
 
 def note_size(readings: Readings, output: Any) -> None:
@@ -31,11 +36,6 @@ def note_size(readings: Readings, output: Any) -> None:
 
 def has_another_size(recital: Recital, output: Any) -> bool:
     return recital.is_own(_SIZE) and recital.take(_SIZE, 1) not in (None, [_size(output)])
-
-
-def has_evaluations_left(recital: Recital) -> bool:
-    """Of those that the earlier attempt had finished since its last forward."""
-    return recital.has_left(_SIZE)
 
 
 def _size(output: Any) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import ctypes
 import functools
 import math
@@ -12,7 +13,7 @@ import threading
 import zlib
 from array import array
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -20,7 +21,7 @@ import torch
 
 from safelaunch.agent.adapters.handwritten.made_up import MadeUp, is_dressed
 from safelaunch.agent.runtime import anatomy, own_code, tier
-from safelaunch.agent.runtime.patching import wrap
+from safelaunch.agent.runtime.patching import nothing, wrap
 from safelaunch.core import interruptions
 
 MOST_VALUES = 2**22  # 64 MiB with their keys
@@ -84,6 +85,8 @@ class Recital(Readings):
         self._made_up, self._lack, self.has_arrived = made_up, lack, False
         self._anothers: set[int] = set()  # keys
         self.has_borrowed = False  # one of those, for a result that differs from rank to rank
+        self.on_last: Callable[[], None] = nothing  # after the last of the earlier attempt's
+        self.on_new: Callable[[], None] = nothing  # before one that it did not make
         self._next, self._left = 0, defaultdict[int, deque[float]](deque)
 
     def prefer(self, own: list[tuple[int, float]], forwards: int) -> None:
@@ -107,9 +110,6 @@ class Recital(Readings):
         """The script has read all that it did between the last forward and the next."""
         return not any(self._left.values())
 
-    def has_left(self, site: int) -> bool:
-        return bool(self._left[site])
-
     def is_own(self, site: int) -> bool:
         return self._key(site) not in self._anothers
 
@@ -120,8 +120,17 @@ class Recital(Readings):
 
     def note(self, site: int, values: list[Any]) -> None:
         """After the arrival, the script may get further than it did."""
-        if self.take(site, len(values)) is None:
-            super().note(site, values)
+        with self._telling(site) if values else contextlib.nullcontext():
+            if self.take(site, len(values), is_common=True) is None and self.has_arrived:
+                super().note(site, values)
+
+    @contextlib.contextmanager
+    def _telling(self, site: int) -> Iterator[None]:
+        if not self._left[site % 2**_SITE_BITS]:
+            self.on_new()
+        yield
+        if self.has_arrived and self.is_complete:
+            self.on_last()
 
     def continued(self) -> Readings:
         readings = Readings()
@@ -129,6 +138,10 @@ class Recital(Readings):
         return readings
 
     def read(self, original: Original, tensor: torch.Tensor, site: int, *, is_scalar: bool) -> Any:
+        with self._telling(site):
+            return self._read(original, tensor, site, is_scalar=is_scalar)
+
+    def _read(self, original: Original, tensor: torch.Tensor, site: int, *, is_scalar: bool) -> Any:
         is_made_up, is_own = bool(self._made_up.mark_of(anatomy.shard(tensor))), self.is_own(site)
         is_common = self._made_up.is_common(anatomy.shard(tensor))
         if not (is_own or is_made_up or is_common):

@@ -16,7 +16,7 @@ import torch
 from safelaunch import api
 from safelaunch.agent.adapters.handwritten import followers, handovers, readings, scalers
 from safelaunch.agent.adapters.handwritten.made_up import MadeUp
-from safelaunch.agent.adapters.handwritten.model_numbers import KeptNumbers, Listener, has_another_size
+from safelaunch.agent.adapters.handwritten.model_numbers import KeptNumbers, Listener, has_another_size, note_evaluation
 from safelaunch.agent.adapters.handwritten.outlines import Outlines
 from safelaunch.agent.adapters.handwritten.pretence import Pretence
 from safelaunch.agent.adapters.handwritten.readings import Recital
@@ -28,7 +28,7 @@ from safelaunch.agent.checkpoint.loop_state import LoopState
 from safelaunch.agent.loop import Loop
 from safelaunch.agent.runtime import anatomy, modes, places, rng, traces
 from safelaunch.agent.runtime.batch import as_batch
-from safelaunch.agent.runtime.patching import replaced
+from safelaunch.agent.runtime.patching import replaced, wrapped
 from safelaunch.agent.step import outputs
 from safelaunch.agent.step.planner import situation
 from safelaunch.core import receipts
@@ -74,6 +74,7 @@ class Replay:
         self.files = files.FileGuard(self.saved.get("saves", {}), files.began(self.worker), self.lack)
         self.marking = contextlib.ExitStack()
         self.marking.enter_context(torch.compiler.set_stance("force_eager"))
+        self.marking.enter_context(wrapped(torch.nn.functional, "one_hot", self.made_up.one_hot))
         modes.add(self.made_up)
         self.marking.callback(modes.remove, self.made_up)
         self.worker.enter("resume")
@@ -126,6 +127,7 @@ class Replay:
         return replaced(self.made_up, "is_in_model", not self.loop.strategy.sharded)
 
     def evaluate(self, run: Callable[[], Any], inputs: Any) -> Any:
+        note_evaluation(self.readings)
         listener = Listener(self.made_up, lambda: self.loop.site.variables(*places.of_batch(inputs), inputs))
         with self.unseen(), self.draws.apart(), replaced(readings.now, "in_charge", listener):
             output = run()

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable
 
 import torch
 
 from safelaunch.agent.adapters.handwritten import followers
-from safelaunch.agent.adapters.handwritten.made_up import BEFORE_FORWARD, IN_STEP, Mark
+from safelaunch.agent.adapters.handwritten.made_up import Mark
 from safelaunch.agent.adapters.handwritten.replay import Replay
 from safelaunch.agent.runtime import operators, tier
-from safelaunch.agent.runtime.patching import nothing
 
 
 class Twins:
@@ -26,8 +24,8 @@ class Twins:
         self.wanted: dict[str, torch.Tensor] = {}  # the followers that are made up, or were
         self.loaded: dict[str, weakref.ref[torch.UntypedStorage]] = {}
         self._early: set[str] = set()  # results that the script has yet to reset, reduce or drop, as before the save
-        self._unsure: dict[str, torch.Tensor] = {}  # results of the stretch in which the save was made
-        self._release: Callable[[], None] = nothing  # those
+        self._unsure: dict[str, torch.UntypedStorage] = {}  # those that were loaded near the point of the save
+        self._apart = replay.followers.began_apart(replay.saved)
 
     def find(self) -> dict[str, torch.Tensor]:
         return self._replay.followers.find(followers.stack(threading.get_ident()))
@@ -43,37 +41,37 @@ class Twins:
         }
         return now
 
-    def hold_back(self, saved_in: int | None) -> list[torch.Tensor]:
-        """As the stretch before the forward begins. These stay made up, and are left out of the next load."""
-        results = {name: each for name, each in self.wanted.items() if _is_a_result(self._made_up.mark_of(each))}
-        if saved_in != IN_STEP:
-            self._early = {name for name, each in results.items() if self._is_early(name, each)}
-            self._unsure = {n: each for n, each in results.items() if n not in self._early and self._is_unsure(each)}
-            results = {name: results[name] for name in self._early}
-        storages = set(map(operators.storage_of, (*results.values(), *self._unsure.values())))
+    def hold_back(self) -> list[torch.Tensor]:
+        """As the stretch before the forward begins. The results stay made up, and are left out of the next load."""
+        return self._leave_out(
+            {name for name, each in self.wanted.items() if _is_a_result(self._made_up.mark_of(each))}
+        )
+
+    def _leave_out(self, names: set[str]) -> list[torch.Tensor]:
+        left = [self.wanted[name] for name in names]
+        storages = set(map(operators.storage_of, left))
         self.wanted = {name: each for name, each in self.wanted.items() if operators.storage_of(each) not in storages}
-        why = "the script may have changed a result of the training just before it was saved"
-        self._release = self._made_up.guard(self._unsure.values(), lambda: self._replay.lack(why))
-        return list(results.values())
+        return left
 
-    def _is_unsure(self, tensor: torch.Tensor) -> bool:
-        """Such as the last score. Its twin may be this one or the next, unless the stretch ends without a next."""
-        mark = self._made_up.mark_of(tensor)
-        return bool(mark and BEFORE_FORWARD in mark.stretches)
-
-    def load_held_back(self, *, is_last: bool) -> None:
-        unsure = self._unsure if is_last else {}
-        if is_last:
-            self._release()
+    def load_near(self) -> list[torch.Tensor]:
+        """Near the point of the save, which may still be ahead. Returns those that must wait further."""
         self.look_again(only_made_up=True)
-        storages = set(map(operators.storage_of, unsure.values()))
-        self.wanted = {
-            name: each
-            for name, each in self.wanted.items()
-            if unsure.get(name) is each or operators.storage_of(each) not in storages
-        }
-        self._early.clear()
-        unsure.clear()
+        self._early = {name for name, each in self.wanted.items() if self._is_early(name, each)}
+        early = self._leave_out(self._early)
+        self._unsure.update({name: each.untyped_storage() for name, each in self.wanted.items()})
+        self._made_up.uses.update({operators.storage_of(each): False for each in self.wanted.values()})
+        self.load()
+        return early
+
+    def load_past(self) -> None:
+        """The point of the save is behind. What the script has replaced on the way, it may have replaced before."""
+        now, uses, self._made_up.uses = self.look_again(only_made_up=True), self._made_up.uses, {}
+        used = (name for name, then in self._unsure.items() if name in now and uses.get(id(then)))
+        replaced = (name for name in used if now[name].untyped_storage() is not self._unsure[name])
+        if name := next(replaced, None) or self.first_moved():
+            self._replay.lack(f"the script may have replaced `{name.removeprefix('<module>.')}` before it was saved")
+        self._leave_out({n for n, each in self.wanted.items() if 0 < self._versions.get(n, 0) < version_of(each)})
+        self._early, self._unsure = set(), {}
         self.load()
 
     def _is_early(self, name: str, total: torch.Tensor) -> bool:
@@ -84,10 +82,6 @@ class Twins:
             return False
         return version != self._versions.get(name, version) if version > 0 else not twin.any()
 
-    def are_only_unsure(self) -> bool:
-        """Those that are still held back."""
-        return bool(self._unsure and not self._early)
-
     def are_due(self) -> bool:
         """Some were held back, and the script has done to them what it had before the save."""
         now = self.find() if self._early else {}
@@ -95,29 +89,31 @@ class Twins:
 
     def load(self) -> None:
         """A variable such as `loss` may still share its tensor with a list, though it had moved on at the save."""
-        made_up, fitting = self._made_up, list[tuple[torch.Tensor, Mark | None]]()
+        made_up, fitting = self._made_up, list[tuple[str, torch.Tensor]]()
         for name, twin in sorted(self._values.items(), key=lambda pair: pair[0].count(".")):
             tensor = self.wanted.get(name)
             if tensor is not None and tier.is_plain(tensor) and tensor.shape == twin.shape and 0 not in tensor.stride():
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data.copy_(twin)
-                fitting.append((tensor, made_up.mark_of(tensor)))
+                fitting.append((name, tensor))
                 self.loaded[name] = weakref.ref(tensor.untyped_storage())
         if not self._replay.state.is_own:
-            made_up.guard(
-                [each for each, mark in fitting if mark and _is_a_result(mark) and not mark.is_shared], self._doubt
-            )
-        made_up.forget(each for each, _ in fitting)
+            made_up.guard([each for name, each in fitting if self._is_a_ranks_own(name, each)], self._doubt)
+        made_up.forget(each for _, each in fitting)
+
+    def _is_a_ranks_own(self, name: str, tensor: torch.Tensor) -> bool:
+        mark = self._made_up.mark_of(tensor)
+        return bool(mark and (not mark.is_shared if _is_a_result(mark) else name in self._apart))
 
     def first_moved(self) -> str | None:
         """A name that has come to mean what was loaded under another, as in a window of the last losses."""
-        now, then = self.find(), {name: held() for name, held in self.loaded.items()}
-        storages = {id(each) for each in then.values() if each is not None}
-        found = {name: operators.storage_of(now[name]) for name in then if tier.is_plain(now.get(name))}
-        return next((name for name, storage in found.items() if storage in storages - {id(then[name])}), None)
+        now = {name: each.untyped_storage() for name, each in self.find().items() if name in self.loaded}
+        changed = {name: then() for name, then in self.loaded.items() if name in now and now[name] is not then()}
+        left = set(map(id, changed.values()))
+        return next((name for name in changed if id(now[name]) in left), None)
 
     def _doubt(self) -> None:
-        self._replay.worker.doubt("resume", "a rank was killed, and goes on with results that another rank had kept")
+        self._replay.worker.doubt("resume", "a rank was killed, and goes on with tensors that another rank had kept")
 
 
 def _is_a_result(mark: Mark | None) -> bool:
