@@ -61,6 +61,13 @@ if ranks:
 """
 
 
+def assert_identical(run, roomy, resumed_at):
+    assert (run.status, run.report["fidelity"], run.records(Training)[-1].step) == (0, "identical", resumed_at), (
+        run.said
+    )
+    assert result(run) == result(roomy)
+
+
 @pytest.mark.parametrize(
     ("habit", "place", "step"),
     [
@@ -72,17 +79,13 @@ if ranks:
     ],
 )
 def test_what_is_made_of_a_steps_results_gets_its_own_values(jobs, habit, place, step):
-    run, roomy = pair(jobs, SCRIPT, habit, place)
-    assert (run.status, run.report["fidelity"], run.records(Training)[-1].step) == (0, "identical", step), run.said
-    assert result(run) == result(roomy)
+    assert_identical(*pair(jobs, SCRIPT, habit, place), resumed_at=step)
 
 
 @rare
 def test_a_rank_that_waits_in_the_next_step_does_not_count_that_ones_loss(jobs):
     script = SCRIPT.replace("if rank == ranks:", "if not rank:")
-    run, roomy = pair(jobs, script, "in_place", "before-2-1", ranks=2)
-    assert (run.status, run.report["fidelity"], run.records(Training)[-1].step) == (0, "identical", 9), run.said
-    assert result(run) == result(roomy)
+    assert_identical(*pair(jobs, script, "in_place", "before-2-1", ranks=2), resumed_at=9)
 
 
 @rare
@@ -131,9 +134,7 @@ Path("result").write_text(repr((confusion.tolist(), model.weight.tolist())))
     ],
 )
 def test_a_table_that_is_indexed_by_predictions_counts_the_true_ones(jobs, habit, place, step):
-    run, roomy = pair(jobs, CONFUSION, habit, place)
-    assert (run.status, run.report["fidelity"], run.records(Training)[-1].step) == (0, "identical", step), run.said
-    assert result(run) == result(roomy)
+    assert_identical(*pair(jobs, CONFUSION, habit, place), resumed_at=step)
 
 
 CARRIED = """
@@ -201,6 +202,4 @@ Path("result").write_text(repr((noted, model.weight.tolist(), list(map(torch.loa
     ],
 )
 def test_a_script_gets_no_result_from_a_later_moment_and_no_made_up_size(jobs, habit, place, step):
-    run, roomy = pair(jobs, CARRIED, habit, place)
-    assert (run.status, run.report["fidelity"], run.records(Training)[-1].step) == (0, "identical", step), run.said
-    assert result(run) == result(roomy)
+    assert_identical(*pair(jobs, CARRIED, habit, place), resumed_at=step)

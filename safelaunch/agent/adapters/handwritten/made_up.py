@@ -113,11 +113,10 @@ class MadeUp(TorchDispatchMode):
         """Those that are still made up are most likely leftovers, such as the last batch's logits."""
         self._guard(set(self.marks) - set(map(_storage_of, but)), on_use)
 
-    def guard(self, values: Iterable[torch.Tensor], on_use: Callable[[], None]) -> Callable[[], None]:
-        """Returns what undoes it, so that they are made up again."""
-        return self._guard(set(map(_storage_of, values)), on_use)
+    def guard(self, values: Iterable[torch.Tensor], on_use: Callable[[], None]) -> None:
+        self._guard(set(map(_storage_of, values)), on_use)
 
-    def _guard(self, storages: set[Any], on_use: Callable[[], None]) -> Callable[[], None]:
+    def _guard(self, storages: set[Any], on_use: Callable[[], None]) -> None:
         """They lose their marks, and `on_use` is told as the first of them is used."""
         kinds: list[tuple[weakref.ref[torch.Tensor], type]] = []
 
@@ -144,13 +143,8 @@ class MadeUp(TorchDispatchMode):
                     guarded[kind] = type(kind.__name__, (Leftover, kind), {})
                 kinds.append((weakref.ref(each), kind))
                 each.__class__ = guarded[kind]
-        marks = weakref.WeakKeyDictionary({each: self.marks.pop(each) for each in storages if each in self.marks})
-
-        def undo() -> None:
-            release()
-            self.marks.update(marks)
-
-        return undo
+        for each in filter(self.marks.__contains__, storages):
+            del self.marks[each]
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
