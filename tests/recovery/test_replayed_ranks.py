@@ -278,9 +278,13 @@ for step in range(10):
             plateau.step(loss.item())
         distributed.broadcast_object_list(rate := [optimizer.param_groups[0]["lr"]])
         optimizer.param_groups[0]["lr"] = rate[0]
+    elif habit in ("mean", "share"):
+        distributed.all_reduce(loss := loss.detach())
     distributed.barrier()
     if (step, rank) == (3, 0):
         fail()
+    if habit in ("mean", "share"):
+        seen.append((loss / (2 if habit == "mean" else 1 + rank)).item())
     if habit == "own_score":
         with torch.no_grad():
             seen.append(plain(inputs).sum().item())
@@ -294,7 +298,8 @@ distributed.barrier()
 @pytest.mark.cpu
 @pytest.mark.two_ranks
 @pytest.mark.parametrize(
-    ("habit", "is_same"), [("plateau", True), ("to_one", False), ("average", False), ("own_score", True)]
+    ("habit", "is_same"),
+    {"plateau": True, "to_one": False, "average": False, "own_score": True, "mean": True, "share": False}.items(),
 )
 def test_a_killed_rank_takes_only_what_all_ranks_had_without_a_doubt(jobs, habit, is_same):
     run, roomy = pair(jobs, APART, habit, ranks=2, fault="kill")

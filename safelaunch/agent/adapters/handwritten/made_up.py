@@ -87,7 +87,7 @@ class MadeUp(TorchDispatchMode):
         return bool(mark and mark.follows_weights)
 
     def is_common(self, tensor: torch.Tensor) -> bool:
-        """Another rank has the same. Only the rank that sent it may know whether it is made up."""
+        """It comes of what all ranks had. Only the rank that sent that may know whether it is made up."""
         mark = self.mark_of(tensor)
         return mark.is_shared if mark else _storage_of(tensor) in self._common
 

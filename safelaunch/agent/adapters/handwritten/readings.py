@@ -13,7 +13,7 @@ import threading
 import zlib
 from array import array
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -84,6 +84,7 @@ class Recital(Readings):
         self.keys, self.values = array("q", dumped[0]), array("d", dumped[1])
         self._made_up, self._lack, self.has_arrived = made_up, lack, False
         self._anothers: set[int] = set()  # keys
+        self._agreed: set[int] = set()  # sites, at which that rank has so far read what this one did
         self.has_borrowed = False  # one of those, for a result that differs from rank to rank
         self.on_last: Callable[[], None] = nothing  # after the last of the earlier attempt's
         self.on_new: Callable[[], None] = nothing  # before one that it did not make
@@ -95,6 +96,7 @@ class Recital(Readings):
         last, known = own[-1][0] >> _SITE_BITS if own else 0, {key for key, _ in own}
         rest = [each for each in zip(self.keys, self.values) if each[0] >> _SITE_BITS >= last and each[0] not in known]
         self._anothers = {key for key, _ in rest}
+        self._agreed = _sites_of(known) - _sites_of(key for key, _ in set(own) - set(zip(self.keys, self.values)))
         both = own + rest
         self.keys, self.values = array("q", (key for key, _ in both)), array("d", (value for _, value in both))
 
@@ -147,6 +149,7 @@ class Recital(Readings):
         if not (is_own or is_made_up or is_common):
             return original(tensor)
         found = [original(tensor)] if is_scalar else sample(tensor)
+        is_common &= site in self._agreed  # the script may have mixed something of this rank's into it
         then, rounding = self.take(site, len(found), is_common=is_common), _ROUNDING * tensor.is_floating_point()
         if then is not None and then != list(map(float, found)) and tensor.numel() <= _GIVEN_BACK:
             with torch.inference_mode(False):
@@ -158,6 +161,10 @@ class Recital(Readings):
             self._lack("the script reads a tensor that has other values than it had")
         is_new = then is None and self.has_arrived
         return super().read(original, tensor, site, is_scalar=is_scalar) if is_new else original(tensor)
+
+
+def _sites_of(keys: Iterable[int]) -> set[int]:
+    return {key % 2**_SITE_BITS for key in keys}
 
 
 def sample(tensor: torch.Tensor) -> list[float]:
