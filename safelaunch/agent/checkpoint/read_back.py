@@ -16,6 +16,7 @@ from safelaunch.core import interruptions
 
 # These give the script what a file holds. Any other library reads for itself, as a tracker or a compiler does.
 _READERS = ("codecs", "gzip", "joblib", "numpy", "omegaconf", "pandas", "pathlib", "torch.serialization")
+_APPENDED = "may hold some lines twice"
 
 
 class ReadBack:
@@ -41,7 +42,7 @@ class ReadBack:
     def _opened(self, path: str, flags: int) -> None:
         if path.startswith(str(self._worker.folder.root)) or ".safelaunch/" in path:
             return
-        if flags & os.O_TRUNC:
+        if flags & os.O_TRUNC or (flags & os.O_CREAT and not os.path.exists(path)):
             self._spoilt.pop(path, None)
         elif flags & os.O_APPEND:
             self._appended(path, os.stat(path).st_mtime)
@@ -51,7 +52,11 @@ class ReadBack:
     def _appended(self, path: str, time: float) -> None:
         """Only the steps that a framework skips do not write their lines again."""
         if self._since <= time < self._until and not (self._worker.adopted and time <= self.resumed_from):
-            self._spoilt[path] = "may hold some lines twice"
+            self._spoilt[path] = _APPENDED
+
+    def has_earlier_lines(self, path: str) -> bool:
+        """The script appends to it, and has not emptied it since an earlier attempt did the same."""
+        return self._spoilt.get(path) == _APPENDED
 
     def _read(self, path: str) -> None:
         if log_files_of(self._worker).has_lost_lines(Path(path)):

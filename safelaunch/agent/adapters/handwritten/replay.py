@@ -15,6 +15,7 @@ import torch
 
 from safelaunch import api
 from safelaunch.agent.adapters.handwritten import followers, handovers, readings, scalers
+from safelaunch.agent.adapters.handwritten.appends import Appends
 from safelaunch.agent.adapters.handwritten.made_up import MadeUp
 from safelaunch.agent.adapters.handwritten.model_numbers import KeptNumbers, Listener, has_another_size, note_evaluation
 from safelaunch.agent.adapters.handwritten.outlines import Outlines
@@ -25,6 +26,7 @@ from safelaunch.agent.adapters.handwritten.sightings import Sightings, written_a
 from safelaunch.agent.adapters.handwritten.spool import Spool
 from safelaunch.agent.checkpoint import draw_marks, files, omissions, store
 from safelaunch.agent.checkpoint.loop_state import LoopState
+from safelaunch.agent.checkpoint.read_back import read_back_of
 from safelaunch.agent.loop import Loop
 from safelaunch.agent.runtime import anatomy, modes, places, rng, traces
 from safelaunch.agent.runtime.batch import as_batch
@@ -72,6 +74,7 @@ class Replay:
         self.patches.enter_context(scalers.replayed(lambda: self.readings.forwards in self.skipped))
         self.patches.enter_context(handovers.noted(self._hand_over))
         self.files = files.FileGuard(self.saved.get("saves", {}), files.began(self.worker), self.lack)
+        self._appends = Appends(read_back_of(self.worker).has_earlier_lines, self.files.patches)
         self.marking = contextlib.ExitStack()
         self.marking.enter_context(torch.compiler.set_stance("force_eager"))
         self.marking.enter_context(wrapped(torch.nn.functional, "one_hot", self.made_up.one_hot))
@@ -153,6 +156,7 @@ class Replay:
         self.worker.enter("resume")
         self.check_course()
         self.readings.advance(count)
+        self._appends.forward_begins()
         self.files.forwards, self.made_up.lacks_gradients = count, False
         self.note_use((args, kwargs))
         self.draws.are_right = False

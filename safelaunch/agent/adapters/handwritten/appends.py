@@ -1,0 +1,87 @@
+"""Keeps a replay from appending to the script's logs what an earlier attempt has written there."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import gc
+import io
+import os
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safelaunch.agent.runtime.patching import wrapped
+from safelaunch.core import interruptions
+
+
+class _Held(NamedTuple):
+    file: weakref.ref[io.TextIOWrapper]  # a script may rely on its being closed as it is dropped
+    path: Path
+    text: bytearray
+
+
+class Appends:
+    """They are held back until the replay ends. Only the lines that a log lacks are written then, since the earlier
+    attempt may have ended with some in a buffer."""
+
+    def __init__(self, has_earlier_lines: Callable[[str], bool], patches: contextlib.ExitStack) -> None:
+        self._has_earlier_lines, self._process = has_earlier_lines, os.getpid()
+        self._held: dict[Any, _Held] = {}  # by the raw file
+        patches.callback(self._release)
+        for each in gc.get_objects():
+            self._hold(each)
+        for owner in (builtins, io):
+            patches.enter_context(wrapped(owner, "open", self._open))
+
+    def _open(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._hold(file := original(*args, **kwargs))
+        return file
+
+    def _hold(self, file: Any) -> None:
+        raw: Any = getattr(file.buffer, "raw", None) if type(file) is io.TextIOWrapper else None
+        is_a_log = raw is not None and not raw.closed and getattr(raw, "mode", None) == "ab"
+        if not (is_a_log and self._has_earlier_lines(path := os.path.abspath(str(raw.name)))):
+            return
+        held = self._held[raw] = _Held(weakref.ref(file), Path(path), bytearray())
+
+        def write(data: Any) -> int | None:
+            if os.getpid() != self._process:  # a loader's worker
+                return io.FileIO.write(raw, data)
+            held.text.extend(data)
+            return len(data)
+
+        raw.write = write
+
+    def forward_begins(self) -> None:
+        """A log that was closed by now had got its lines. They may hold a time, and so differ from these."""
+        for raw in [each for each in list(self._held) if each.closed]:
+            del self._held[raw], raw.write
+
+    def _release(self) -> None:
+        texts = defaultdict[Path, bytes](bytes)
+        for raw, held in list(self._held.items()):
+            if (file := held.file()) and not raw.closed:
+                file.flush()
+            del self._held[raw], raw.write
+            texts[held.path] += held.text
+        for path, text in texts.items():
+            with interruptions.suppress(FileNotFoundError), path.open("rb") as log, path.open("ab") as end:
+                end.write(_lacking(text, log))
+
+
+def _lacking(text: bytes, log: Iterable[bytes]) -> bytes:
+    """A kill may have cut the log's last line short."""
+    lines, last = list(io.BytesIO(text)), b""
+    wanted = Counter(lines)
+    for last in log:
+        if last in wanted:
+            wanted[last] -= 1
+    lacking = []
+    for line in reversed(lines):
+        wanted[line] -= 1
+        if wanted[line] >= 0:
+            lacking.append(line)
+    return b"".join(reversed(lacking)).removeprefix(b"" if last.endswith(b"\n") else last)
