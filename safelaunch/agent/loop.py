@@ -132,7 +132,7 @@ class Loop(SavedLoop):
         strategy.buffers.note_step()
         self.continuity.note_start()
         with worker.guard("files"):
-            read_back_of(worker).loop_begins(name)
+            read_back_of(worker).loop_begins(name, is_resumed=bool(step))
         with worker.guard("traces"):
             self.training.planner.traces.note_iterator(self.site.variables())
         self.checkpoints = CheckpointManager(worker, status, name, self, strategy)

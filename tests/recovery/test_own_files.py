@@ -9,7 +9,7 @@ pytestmark = pytest.mark.cpu
 rare = pytest.mark.variation
 
 BY_HAND = """
-import json, random
+import glob, json, random
 habit, best = sys.argv[1], 9.0
 torch.manual_seed(0)
 if habit != "unseeded":
@@ -32,6 +32,10 @@ for step in range(8):
     optimizer.zero_grad()
     with open("log", "a") as log:
         print(loss.item(), file=log)
+    if habit == "numbered":
+        torch.save(model.state_dict(), f"{len(glob.glob('*.pt'))}.pt")
+    elif habit == "listed_data":
+        os.listdir(Path(torch.__file__).parent)
     Path("best.json").write_text(json.dumps(best := min(best, loss.item())))
 Path("result").write_text(repr((model.weight.tolist(), habit == "log" and Path("log").read_text())))
 """
@@ -50,7 +54,15 @@ def test_a_hand_written_loop_that_is_led_another_way_is_not_called_exact(jobs, h
     assert (run.status, run.report["fidelity"]) == (0, "unverified") and why in run.said, run.said
 
 
-@pytest.mark.parametrize("habit", ["unseeded", *(pytest.param(h, marks=rare) for h in ("plain_cache", "own_noise"))])
+@rare
+def test_a_restart_that_counts_the_first_attempts_checkpoints_is_not_called_exact(jobs):
+    run, _ = pair(jobs, BY_HAND, "numbered", fault="kill")
+    assert (run.status, run.report["fidelity"]) == (0, "unverified") and "has listed a folder" in run.said, run.said
+
+
+@pytest.mark.parametrize(
+    "habit", ["unseeded", *(pytest.param(h, marks=rare) for h in ("plain_cache", "own_noise", "listed_data"))]
+)
 def test_chance_and_harmless_files_raise_no_doubt_about_a_restart(jobs, habit):
     run, _ = pair(jobs, BY_HAND, habit, fault="kill")
     assert (run.status, len(run.report["attempts"]), run.report["fidelity"]) == (0, 2, "identical"), run.said

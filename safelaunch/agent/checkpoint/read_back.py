@@ -11,11 +11,12 @@ from typing import Any
 
 from safelaunch.agent.checkpoint.log_files import log_files_of
 from safelaunch.agent.runtime import identity, own_code
+from safelaunch.agent.runtime.patching import replaced
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.core import interruptions
 
 # These give the script what a file holds. Any other library reads for itself, as a tracker or a compiler does.
-_READERS = ("codecs", "gzip", "joblib", "numpy", "omegaconf", "pandas", "pathlib", "torch.serialization")
+_READERS = ("codecs", "glob", "gzip", "joblib", "numpy", "omegaconf", "pandas", "pathlib", "torch.serialization")
 _APPENDED = "may hold some lines twice"
 
 
@@ -27,6 +28,7 @@ class ReadBack:
         self.resumed_from = 0.0  # when the checkpoint was written that a framework has gone on from
         self._newest: tuple[float, str] = (0.0, "")  # of the earlier attempts' files that have been read, with its time
         self._spoilt: dict[str, str] = {}  # by path, what is wrong with it
+        self._first_began = 0.0  # the loop in hand, if it has now started from step 0 again
 
     def watch(self) -> None:
         folder = self._worker.folder
@@ -38,6 +40,19 @@ class ReadBack:
         if event == "open":
             with interruptions.suppress(OSError, TypeError, ValueError):  # a descriptor, or no such file
                 self._opened(os.path.abspath(os.fsdecode(args[0])), args[2])
+        elif self._first_began and event in ("os.listdir", "os.scandir"):
+            with interruptions.suppress(OSError, TypeError, ValueError):
+                self._listed(Path(os.fsdecode(args[0] or ".")).absolute())
+
+    def _listed(self, folder: Path) -> None:
+        """As a script does to number its next checkpoint, or to delete the oldest."""
+        since = self._first_began
+        if folder.stat().st_mtime < since or not _is_for_the_script():
+            return
+        with replaced(self, "_first_began", 0.0):
+            found = [each for each in folder.glob("[!.]*") if not self._worker.folder.root.is_relative_to(each)]
+        if name := min((each.name for each in found if since < each.lstat().st_mtime < self._until), default=None):
+            self._worker.doubt("resume", f"the script has listed a folder that holds the {name} of the last attempt")
 
     def _opened(self, path: str, flags: int) -> None:
         if path.startswith(str(self._worker.folder.root)) or ".safelaunch/" in path:
@@ -69,9 +84,10 @@ class ReadBack:
     def note_loss(self, path: Path) -> None:
         self._spoilt[str(path)] = "lacks what the finished steps had written"
 
-    def loop_begins(self, loop: str) -> None:
-        time, name = self._newest
-        if 0 < first_began(self._worker, loop) < time:
+    def loop_begins(self, loop: str, *, is_resumed: bool) -> None:
+        (time, name), since = self._newest, first_began(self._worker, loop)
+        self._first_began = 0.0 if is_resumed else since
+        if 0 < since < time:
             self._worker.doubt("resume", f"before its training, the script has read the {name} of the last attempt")
 
 
