@@ -203,3 +203,67 @@ Path("result").write_text(repr((noted, model.weight.tolist(), list(map(torch.loa
 )
 def test_a_script_gets_no_result_from_a_later_moment_and_no_made_up_size(jobs, habit, place, step):
     assert_identical(*pair(jobs, CARRIED, habit, place), resumed_at=step)
+
+
+COPIES = """
+import copy
+from collections import deque
+habit, place = sys.argv[1:]
+torch.manual_seed(0)
+model, rows = torch.nn.Linear(4, 3), torch.randn(4, 8, 4)
+optimizer = torch.optim.SGD(model.parameters(), 0.5)
+def here(*where):
+    if place == "-".join(map(str, where)):
+        fail()
+def train():
+    kept, recent, noted, total, mean = copy.deepcopy(model.state_dict()), deque(maxlen=2), [], 0, 0
+    loader = torch.utils.data.DataLoader(rows, None)
+    for epoch in range(4):
+        for batch, inputs in enumerate(loader):
+            loss = torch.nn.functional.cross_entropy(model(inputs), inputs[:, :3].argmax(1))
+            if habit == "meter":
+                total += loss.detach()
+                mean = total / (batch + 1)
+            elif habit == "rebound":
+                mean = mean + loss.detach()
+            here("step", epoch, batch)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        with torch.no_grad():
+            for batch, inputs in enumerate(loader):
+                here("evaluation", epoch, batch)
+                noted.append(float(model(inputs).sum() + mean))
+            if habit == "best" and epoch in (0, 2):
+                kept = copy.deepcopy(model.state_dict())
+            elif habit == "average":
+                kept = {name: (kept[name] + each) / 2 for name, each in model.state_dict().items()}
+            elif habit == "in_place":
+                kept["weight"].data.lerp_(model.weight, 0.5)
+            elif habit == "recent":
+                recent.append(model.weight.clone())
+        here("end", epoch)
+        noted.append([each.tolist() for each in recent] if epoch == 2 else None)
+    return noted, kept
+noted, kept = train()
+Path("result").write_text(repr((noted, model.weight.tolist(), (2 * kept["weight"]).tolist())))
+"""
+
+
+@pytest.mark.parametrize(
+    ("habit", "place", "step"),
+    [
+        ("best", "evaluation-1-2", 8),
+        pytest.param("best", "evaluation-2-2", 12, marks=rare),
+        pytest.param("best", "end-2", 12, marks=rare),
+        pytest.param("average", "evaluation-2-2", 12, marks=rare),
+        pytest.param("average", "end-2", 0, marks=rare),
+        pytest.param("average", "end-3", 0, marks=rare),
+        pytest.param("in_place", "end-2", 0, marks=rare),
+        pytest.param("recent", "end-2", 0, marks=rare),
+        pytest.param("meter", "step-2-1", 9, marks=rare),
+        pytest.param("rebound", "step-2-1", 0, marks=rare),
+    ],
+)
+def test_a_copy_or_a_mean_that_is_only_replaced_does_not_cost_the_steps(jobs, habit, place, step):
+    assert_identical(*pair(jobs, COPIES, habit, place), resumed_at=step)

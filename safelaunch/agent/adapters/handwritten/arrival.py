@@ -137,7 +137,7 @@ class Arrival:
         for name, tensor in found.items():
             mark = made_up.mark_of(tensor)
             matters = mark and tensor.numel() > 1 and (mark.follows_weights or mark.is_kept_up) and not tensor.grad_fn
-            is_saved = mark and name in twins and self._saved_in not in mark.stretches
+            is_saved = mark and name in twins and (self._saved_in not in mark.stretches or self._is_a_copy(mark))
             is_a_tally = mark and not mark.follows_weights and name in twins and self._saved_in == IN_STEP
             if mark and self._saved_in in mark.stretches and (is_a_tally or (mark.is_carried and not matters)):
                 if self._may_steer(name, tensor, mark):
@@ -149,7 +149,13 @@ class Arrival:
                 self._lack(f"`{name.removeprefix('<module>.')}` follows the training, and could not be saved with it")
             elif matters:
                 self._kept_up.append(tensor)
+                if mark and self._saved_in in mark.stretches:
+                    self._twins.copies.add(name)
         self.readings.has_arrived = True
+
+    def _is_a_copy(self, mark: Mark) -> bool:
+        """Such as the best weights. A new one may take its place, before the point of the save or after it."""
+        return mark.follows_weights and self._saved_in == BEFORE_FORWARD and self.state.is_own
 
     def _may_steer(self, name: str, tensor: torch.Tensor, mark: Mark) -> bool:
         """It lasts from step to step. Only a second step would have shown whether it is a total or enters the loss."""
@@ -275,8 +281,10 @@ class Arrival:
 
     def load_totals(self, place: Place | None, *, is_last: bool) -> None:
         self._totals.load(place)
-        if is_last and (name := self._totals.first_lost()):
-            self._lack(f"the step that failed may have added to `{name}` already")
+        if is_last and (lost := self._totals.lost()):  # a running mean is made anew before it is used
+            why = f"the step that failed may have added to `{next(iter(lost)).removeprefix('<module>.')}` already"
+            self.made_up.add(lost)
+            self.made_up.guard(lost.values(), lambda: self._lack(why))
 
     def _at_the_point_of_the_save(self, found: dict[str, torch.Tensor]) -> None:
         if self._saved_in != BEFORE_FORWARD:

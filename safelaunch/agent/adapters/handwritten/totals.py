@@ -50,7 +50,12 @@ class Totals:
             return False
         return self._place is not None or (not total.is_inference() and 0 < total._version == self._versions.get(name))
 
-    def first_lost(self) -> str | None:
-        """Once, when there is no further chance to load them."""
-        waiting, self._waiting = self._waiting, {}
-        return next((name.removeprefix("<module>.") for name, is_known in waiting.items() if is_known), None)
+    def lost(self) -> dict[str, torch.Tensor]:
+        """Once, when there is no further chance to load them. One that came out as it was saved is no total."""
+        waiting, self._waiting = [name for name, is_known in self._waiting.items() if is_known], {}
+        found = self._followers.find(followers.stack(threading.get_ident())) if waiting else {}
+        return {name: found[name] for name in waiting if name in found and not self._is_as_saved(name, found[name])}
+
+    def _is_as_saved(self, name: str, tensor: torch.Tensor) -> bool:
+        twin = self._twins.get(name)
+        return twin is not None and twin.dtype == tensor.dtype and tensor.cpu().equal(twin)

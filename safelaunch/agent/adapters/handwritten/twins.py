@@ -23,8 +23,9 @@ class Twins:
         self._values, self._versions = replay.saved.get("followers", {}), replay.saved.get("versions", {})
         self.wanted: dict[str, torch.Tensor] = {}  # the followers that are made up, or were
         self.loaded: dict[str, weakref.ref[torch.UntypedStorage]] = {}
+        self.copies: set[str] = set()  # of the weights, which the script replaces in the stretch of the save
         self._early: set[str] = set()  # results that the script has yet to reset, reduce or drop, as before the save
-        self._unsure: dict[str, torch.UntypedStorage] = {}  # those that were loaded near the point of the save
+        self._unsure: dict[str, torch.UntypedStorage] = {}  # those that were loaded before the point of the save
         self._apart = replay.followers.began_apart(replay.saved)
 
     def find(self) -> dict[str, torch.Tensor]:
@@ -43,6 +44,7 @@ class Twins:
 
     def hold_back(self) -> list[torch.Tensor]:
         """As the stretch before the forward begins. The results stay made up, and are left out of the next load."""
+        self._note_unsure({name: self.wanted[name] for name in self.copies & self.wanted.keys()})
         return self._leave_out(
             {name for name, each in self.wanted.items() if _is_a_result(self._made_up.mark_of(each))}
         )
@@ -58,16 +60,24 @@ class Twins:
         self.look_again(only_made_up=True)
         self._early = {name for name, each in self.wanted.items() if self._is_early(name, each)}
         early = self._leave_out(self._early)
-        self._unsure.update({name: each.untyped_storage() for name, each in self.wanted.items()})
-        self._made_up.uses.update({operators.storage_of(each): False for each in self.wanted.values()})
+        self._note_unsure(self.wanted)
         self.load()
         return early
+
+    def _note_unsure(self, tensors: dict[str, torch.Tensor]) -> None:
+        """They may get a value that the script has yet to give them."""
+        self._unsure.update({name: each.untyped_storage() for name, each in tensors.items()})
+        self._made_up.uses.update({operators.storage_of(each): False for each in tensors.values()})
 
     def load_past(self) -> None:
         """The point of the save is behind. What the script has replaced on the way, it may have replaced before."""
         now, uses, self._made_up.uses = self.look_again(only_made_up=True), self._made_up.uses, {}
-        used = (name for name, then in self._unsure.items() if name in now and uses.get(id(then)))
-        replaced = (name for name in used if now[name].untyped_storage() is not self._unsure[name])
+        used = (name for name, then in self._unsure.items() if uses.get(id(then)))
+        replaced = (
+            name
+            for name in used
+            if (now[name].untyped_storage() is not self._unsure[name] if name in now else name in self.copies)
+        )
         if name := next(replaced, None) or self.first_moved():
             self._replay.lack(f"the script may have replaced `{name.removeprefix('<module>.')}` before it was saved")
         self._leave_out({n for n, each in self.wanted.items() if 0 < self._versions.get(n, 0) < version_of(each)})
