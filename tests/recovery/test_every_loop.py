@@ -6,7 +6,7 @@ import pytest
 
 from safelaunch.core.memory import Appetite, Budget
 from safelaunch.core.policy import Policy
-from safelaunch.core.records import Lossy, Notice, Remedies
+from safelaunch.core.records import Checked, Lossy, Notice, Remedies
 
 NO_ROOM = Budget(0, 0, Appetite(activations=16e3, block=2e3, boundaries=1e3, logits=4e3))
 JOB = {"layers": 2, "steps": 2, "samples": 32, "lengths": (200, 300), "accumulation": 2}
@@ -45,6 +45,14 @@ def test_all_exact_rungs_together_give_the_same_weights(jobs, loop):
     assert not run.records(Notice)
     assert run.rungs >= {"micro_batch", "checkpointing", "chunked_loss", "offload", *settings}
     assert run.drift(jobs.roomy(script, **options)) < 1e-3
+
+
+def test_most_split_batches_are_not_checked(jobs, loop):
+    script, options = loop
+    options.update(steps=6, samples=96, lengths=(64, 64))
+    run = jobs.planned(script, Remedies(budget=NO_ROOM), Policy(ladder=("micro_batch",)), **options)
+    assert (run.status, run.report["fidelity"]) == (0, "verified"), run.output[-6000:]
+    assert {check.step for check in run.records(Checked)} == {0, 1, 3}  # batches 1 and 2, 4, and 8
 
 
 def test_max_length_cuts_and_is_counted(jobs, loop):

@@ -267,3 +267,56 @@ Path("result").write_text(repr((noted, model.weight.tolist(), (2 * kept["weight"
 )
 def test_a_copy_or_a_mean_that_is_only_replaced_does_not_cost_the_steps(jobs, habit, place, step):
     assert_identical(*pair(jobs, COPIES, habit, place), resumed_at=step)
+
+
+LASTING = """
+from torch import distributed
+habit, ranks = sys.argv[1], "RANK" in os.environ
+if ranks:
+    distributed.init_process_group("gloo")
+torch.manual_seed(0)
+model, rows = torch.nn.Linear(4, 3), torch.randn(2, 4, 8, 4)[int(os.environ.get("RANK", 0))]
+trained = torch.nn.parallel.DistributedDataParallel(model) if ranks else model
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+loader, noted, lasting = rows if "list" in habit else torch.utils.data.DataLoader(rows, None), [], 0
+for epoch in range(4):
+    total = 0
+    for inputs in loader:
+        (loss := trained(inputs).square().mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        total += loss.detach()
+    if (habit, epoch) == ("list_at_once", 2):
+        fail()
+    if ranks:
+        distributed.all_reduce(total)
+    with torch.inference_mode() if "inference" in habit else torch.no_grad():
+        for batch, inputs in enumerate(loader):
+            score = model(inputs).sum()
+            if "inference" in habit:
+                lasting += score
+            if (epoch, batch, os.environ.get("RANK", "0")) == (2, 2, "0"):
+                fail()
+            if "inference" not in habit and not ranks:
+                lasting += score
+    noted += [float(total), float(lasting)]
+if os.environ.get("RANK", "0") == "0":
+    Path("result").write_text(repr((noted, model.weight.tolist())))
+if ranks:
+    distributed.barrier()
+"""
+
+
+@pytest.mark.parametrize(
+    ("habit", "ranks", "step"),
+    [
+        ("loader", 0, 12),
+        pytest.param("list", 0, 12, marks=rare),
+        pytest.param("list_at_once", 0, 12, marks=rare),
+        pytest.param("inference", 0, 0, marks=rare),
+        pytest.param("loader", 2, 12, marks=rare),
+        pytest.param("list", 2, 0, marks=rare),
+    ],
+)
+def test_a_total_from_before_a_validation_is_not_added_to_or_reduced_twice(jobs, habit, ranks, step):
+    assert_identical(*pair(jobs, LASTING, habit, ranks=ranks), resumed_at=step)

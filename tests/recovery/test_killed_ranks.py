@@ -63,6 +63,22 @@ def test_what_is_lost_with_it_is_named(jobs, habit, why):
 
 
 @rare
+@pytest.mark.parametrize(("use", "fidelity"), [("self.mean.compute()", "unverified"), ("self.mean", "identical")])
+def test_its_share_of_a_metric_is_doubted_if_the_script_computes_that(jobs, use, fidelity):
+    methods = f"""
+    def setup(self, stage):
+        self.mean = __import__("torchmetrics").MeanMetric()
+    def on_train_epoch_end(self):
+        self.log("mean", {use})
+    def training_step(self, batch):
+        self.mean(batch)
+"""
+    script = LIGHTNING.replace("\n    def training_step(self, batch):\n", methods)
+    run, _ = pair(jobs, script, "scores", ranks=2, fault="kill")
+    assert (run.status, run.records(Training)[-1].step, run.report["fidelity"]) == (0, 7, fidelity), run.said
+
+
+@rare
 def test_so_it_is_if_no_step_is_left(jobs):
     script = LIGHTNING.replace("max_epochs=8", "max_epochs=5").replace("[own, stopping, best]", "[own]")
     run, _ = pair(jobs, script, "history", "last", ranks=2, fault="kill")

@@ -279,7 +279,7 @@ for step in range(10):
         distributed.broadcast_object_list(rate := [optimizer.param_groups[0]["lr"]])
         optimizer.param_groups[0]["lr"] = rate[0]
     elif habit in ("mean", "share"):
-        distributed.all_reduce(loss := loss.detach())
+        distributed.all_reduce(loss := plain(inputs).sum().detach())
     distributed.barrier()
     if (step, rank) == (3, 0):
         fail()

@@ -31,7 +31,8 @@ _ITEMS_ENTERED = 64
 _COPIED_BYTES, _COMPARED_BYTES = 2**20, 2**24  # of an array; of a larger one, only some values are compared
 _MOST_VALUES = 100_000  # in one search, beside those of the modules; a script may reach all of its data
 _DEPTH = 6  # from a module
-_OF_EVERY_MODULE = {*vars(nn.Module()), "forward", "_compiled_call_impl"} - {"training"}
+# The last is Lightning's note of the hook that it is calling.
+_OF_EVERY_MODULE = {*vars(nn.Module()), "forward", "_compiled_call_impl", "_current_fx_name"} - {"training"}
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
 _WRAPPERS = ("deepspeed.runtime.", "torch.nn.parallel.", "torch.distributed.fsdp.fully_sharded_data_parallel")
 _PLAIN = (types.SimpleNamespace, argparse.Namespace)

@@ -43,6 +43,8 @@ class Checker:
         self.schedule = checking.Schedule()
         self._switches: form.Switches | None = None
         self._buffers: form.Buffers | None = None
+        self._tensors: form.Tensors | None = None
+        self._has_written = False  # to one of those, in a pass that was stopped and could not be taken back
         self._hooks: str | None = None  # on the gradients; they are taken off for a trial
         self._tolerance = checking.FINE
         self._doubts: set[str] = set()  # that have been recorded
@@ -69,8 +71,9 @@ class Checker:
             is_needed, is_wanted, is_risky = self.strategy.agree([is_new, is_due, is_due and self._is_cut_up()])
             if not (is_needed or (is_wanted and not is_risky)):
                 self.schedule.note_unchecked(self.status.step)
-                if self._buffers:
+                if self._buffers and self._tensors:
                     self._buffers.note()
+                    self._tensors.note()
                 return
             planner.traces.note_rerun()
             with planner.arming.for_a_check():
@@ -133,7 +136,8 @@ class Checker:
             schedule.known, self._unchecked_form = schedule.known | features, set()
             return
         numbers = self._switches.set_by_batch() if self._switches else []
-        has_written = bool(numbers or (self._buffers and self._buffers.have_changed()))
+        self._has_written = bool(self._tensors and self._tensors.have_changed())
+        has_written = bool(numbers or self._has_written or (self._buffers and self._buffers.have_changed()))
         if new := features - schedule.known | ({"a write"} if has_written else set()):
             if may_stop and "redo" in self.status.can and not self.strategy.lockstep:
                 for place, key, value in numbers:
@@ -165,6 +169,9 @@ class Checker:
     ) -> bool:
         """False if a remedy has been dropped. `is_new`: the batches before were not like this one."""
         schedule, step, name = self.schedule, self.status.step, suspects[0]
+        has_written, self._has_written = self._has_written, False
+        if has_written and verdict.against:  # or else it has only filled a cache
+            self.worker.doubt(name, "a part of a batch had written to a tensor of the script's, and was run again")
         if verdict.unknown and self.worker.policy.lossy_split and not verdict.against:
             self.planner.weighting = self.planner.weighting or (Weighting() if name == "micro_batch" else None)
             if verdict.unknown not in self._doubts:
@@ -210,7 +217,11 @@ class Checker:
             if not is_exhaustion:
                 return _Verdict(math.inf, f"it failed when it was tried ({text})")
             tokens = piece.shape.tokens // 2
-        self._switches, self._buffers = form.Switches(self.site.variables()), form.Buffers(self.strategy.model)
+        variables, self._buffers = self.site.variables(), form.Buffers(self.strategy.model)
+        self._switches, self._tensors = (
+            form.Switches(variables),
+            form.Tensors(variables, self.strategy.buffers.can_put_back),
+        )
         self._was_whole, self._first_part = piece is batch, None
         is_open = planner.treatment.part_tokens and not verdict.against and self._is_contested(batch)
         if is_open and piece is not batch and not self.site.evaluating:  # where it weighs only a reported mean

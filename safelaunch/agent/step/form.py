@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from safelaunch.agent.runtime import anatomy, graph
+from safelaunch.agent.runtime import anatomy, graph, tier
+from safelaunch.agent.runtime.buffers import MOST_VALUES
 from safelaunch.agent.runtime.places import SCALARS, Place, Trainable
-from safelaunch.agent.runtime.traces import Variables
+from safelaunch.agent.runtime.traces import Variables, sample, tensors_in
+from safelaunch.core import interruptions
 
 _DEPTH = 8  # of the graph behind the loss; a further term comes near its top
+_MOST_TENSORS = 1024
+_UNEVEN = "several values"
 _RESHAPING = {"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0", "CloneBackward0"}
 
 
@@ -27,7 +33,7 @@ def of_inputs(inputs: Mapping[Any, Any], name: str = "") -> Iterator[Hashable]:
 
 
 class Switches:
-    """These are the numbers and flags that a model's code can reach."""
+    """These are the numbers and flags that a model's code can reach, and the tensors that hold only one value."""
 
     def __init__(self, variables: Variables) -> None:
         found = [each for each in variables.items() if type(each[2]) in SCALARS and not isinstance(each[0], Trainable)]
@@ -37,6 +43,8 @@ class Switches:
         self._all = [*direct, *self._others]
         self._then = self._before_batch = [each[2] for each in self._all]
         self._hooks = variables.hooks
+        levels = ((place, key, value, _level(value)) for place, key, value in variables.items())
+        self._even = [(*each, each[2]._version) for each in levels if each[3] not in (None, _UNEVEN)]
 
     def _now(self) -> list[Any]:
         found = list(map(dict.get, self._holders, self._keys))
@@ -46,7 +54,14 @@ class Switches:
         """Before a batch. Those that are of another size than when they were found."""
         self._before_batch = self._now()
         others = self._differences(self._then, self._before_batch)
-        return [(place.path(key), _size(new)) for place, key, old, new in others if _size(new) != _size(old)]
+        found: list[Hashable] = [
+            (place.path(key), _size(new)) for place, key, old, new in others if _size(new) != _size(old)
+        ]
+        for place, key, old, level, version in self._even:
+            now = place.read().get(key)
+            if (id(now) != id(old) or old._version != version) and _level(now) != level:
+                found.append((place.path(key), _level(now)))
+        return found
 
     def hooks(self) -> list[Hashable]:
         """The job's, as they are now. One that is registered anew for each batch counts as the same."""
@@ -77,6 +92,46 @@ class Buffers:
         return self._versions != [each._version for each in self._buffers]
 
 
+class Tensors:
+    """These are the other tensors that a pass can reach and does not train, such as an average of the weights."""
+
+    def __init__(self, variables: Variables, is_left_out: Callable[[torch.Tensor], bool]) -> None:
+        self._is_left_out = is_left_out
+        self._places = [place for place in variables.places() if self._in([place])]
+        self.note()
+
+    def _in(self, places: list[Place]) -> dict[str, torch.Tensor]:
+        found = tensors_in((place, place.read()) for place in places)
+        fixed = ((name, each) for name, each in found if not (each.requires_grad or each.is_inference()))
+        return {name: each for name, each in fixed if not (self._is_left_out(each) or tier.holds(each))}
+
+    def _now(self) -> tuple[dict[str, tuple[int, int]], dict[Hashable, torch.Tensor]]:
+        """Their versions, and some of their values, since a write through `.data` is not counted."""
+        found = dict(itertools.islice(self._in(self._places).items(), _MOST_TENSORS))
+        kinds = defaultdict[Hashable, dict[str, torch.Tensor]](dict)
+        for name, each in found.items():
+            kinds[each.device, each.dtype][name] = each
+        values: dict[Hashable, torch.Tensor] = {
+            (kind, *((name, each.shape) for name, each in same.items())): torch.cat(
+                [sample(each) if each.numel() > 1 else each.flatten() for each in same.values()]
+            ).view(torch.uint8)
+            for kind, same in kinds.items()
+        }
+        return {name: (id(each), each._version) for name, each in found.items()}, values
+
+    def note(self) -> None:
+        self._then = self._now() if self._places else None
+
+    def have_changed(self) -> bool:
+        """One that has got another shape is a cache."""
+        if not self._then:
+            return False
+        (versions, values), (versions_now, values_now) = self._then, self._now()
+        pairs = ((versions[name], versions_now[name]) for name in versions.keys() & versions_now.keys())
+        is_written = any(then[0] == now[0] and then[1] != now[1] for then, now in pairs)
+        return is_written or any(not values[kind].equal(values_now[kind]) for kind in values.keys() & values_now.keys())
+
+
 def of_graph(results: Iterable[Any]) -> set[Hashable]:
     """The last operations before these results, with the sizes of their constant factors."""
     nodes: set[Any] = {each.grad_fn for each in results if type(each) is torch.Tensor and each.numel() == 1}
@@ -85,7 +140,7 @@ def of_graph(results: Iterable[Any]) -> set[Hashable]:
         level, nodes = nodes - {None}, set()
         for node in level:
             name = node.name()
-            features.add((depth, name, _factor(node) if name == "MulBackward0" else None))
+            features.add((depth, name, _factor(node) if name == "MulBackward0" else _class_weights(node, name)))
             nodes.update(_past_reshaping(each) for each, _ in node.next_functions)
     return features or {(0, "no loss", None)}
 
@@ -110,6 +165,26 @@ def _factor(node: Any) -> Hashable:
             if value is not None and value.is_cpu and not value.ndim and value.dtype in (torch.float64, torch.int64):
                 return _size(value.item())
     return None
+
+
+def _class_weights(node: Any, name: str) -> Hashable:
+    """Where a hook holds them, it shows only that there are some."""
+    if not name.startswith("NllLoss"):
+        return None
+    with interruptions.suppress(RuntimeError, AttributeError):  # freed already, or a release that does not show them
+        saved = node._raw_saved_weight
+        return bool(saved.unpack_hook) or _level(saved.data)
+    return None
+
+
+def _level(value: Any) -> Hashable:
+    """Of a small tensor that is not trained, such as the weights of the classes."""
+    if not (type(value) is torch.Tensor and tier.is_plain(value) and 0 < value.numel() <= MOST_VALUES):
+        return None
+    if value.requires_grad or value.is_inference() or value.is_nested or not value.is_floating_point():
+        return None
+    least, most = map(float, value.float().aminmax())
+    return _size(least) if least == most else _UNEVEN
 
 
 def _size(value: Any) -> Any:

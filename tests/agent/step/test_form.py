@@ -68,3 +68,59 @@ def test_a_part_of_one_row_has_the_graph_of_a_part_of_several():
         return logits[:, :-1].reshape(-1, 3).logsumexp(1).mean()
 
     assert form.of_graph([loss(1)]) == form.of_graph([loss(2)]) != form.of_graph([loss(2).square()])
+
+
+def after_some_batches(bench_of, loss):
+    bench = bench_of(loss)
+    bench.executor.status.owner = loss
+    for _ in range(5):
+        assert bench.treat()
+        bench.checker.note_results([bench.loss(batch().inputs)], may_stop=True)
+    return bench
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_tensor_that_leaves_nought_is_noticed_like_a_number(bench_of, is_replaced):
+    held = {"share": torch.zeros(())}
+    bench = after_some_batches(
+        bench_of, lambda model, inputs: mean(model, inputs) + held["share"] * coupled(model, inputs)
+    )
+    held["share"] = torch.tensor(0.1) if is_replaced else held["share"].fill_(0.1)
+    assert not bench.treat() and not bench.records(Lossy)
+
+
+@pytest.mark.parametrize("at_first", [None, [1.0] * 64])
+def test_class_weights_that_begin_late_show_in_the_graph(bench_of, at_first):
+    weights = [at_first]
+
+    def loss(model, inputs):
+        scores = model.head(model.embed(inputs["a"]).mean(1))
+        return torch.nn.functional.cross_entropy(scores, inputs["a"][:, 0], weights[0] and torch.tensor(weights[0]))
+
+    bench = after_some_batches(bench_of, loss)
+    weights[0] = [1.0, 5.0] * 32
+    assert bench.treat()
+    with pytest.raises(form.Changed):
+        bench.checker.note_results([bench.loss(batch().inputs)], may_stop=True)
+    assert not (bench.treat() or bench.records(Lossy) or bench.records(Unverified))
+
+
+@pytest.mark.parametrize("how", ["in place", "through data", "replaced", "cache"])
+def test_an_occasional_write_to_the_scripts_tensor_ends_the_split(bench_of, how):
+    held, is_due = {"average": torch.arange(8.0)}, []
+
+    def loss(model, inputs):
+        if is_due and how == "replaced":
+            held["average"] = held["average"] * 2
+        elif is_due and how == "cache":
+            held["average"] = held["average"] if held["average"].all() else torch.ones(8)
+        elif is_due:
+            (held["average"] if how == "in place" else held["average"].data).mul_(2)
+        return mean(model, inputs)
+
+    bench = after_some_batches(bench_of, loss)
+    is_due.append(True)
+    assert bench.treat()
+    with pytest.raises(form.Changed):
+        bench.checker.note_results([bench.loss(batch().inputs)], may_stop=True)
+    assert (bench.treat(), not bench.records(Unverified)) == (how == "cache",) * 2

@@ -46,7 +46,7 @@ class Arrival:
         self._saved_in = self.saved.get("stretch", BORDER if is_late else None)  # of the next step
         self._may_be_ahead = self._saved_in == IN_STEP  # the checkpoint, of the script
         self._has_released = False  # the script's files
-        self._is_before_the_save = False  # in the stretch before the forward, if it was made there
+        self._is_before_the_save = False  # in the stretch in which it was made, if that was between two steps
 
     def load(self, stateful: list[Any]) -> contextlib.ExitStack:
         """Loads the checkpoint. What the script does with this step's loss is still part of the replay, so the rest is
@@ -73,6 +73,8 @@ class Arrival:
             self.worker.doubt("resume", "a rank was killed, and had another learning rate than the one that saved")
         self._check_killed_ranks()
         rng.restore(self.state.random)
+        if self._saved_in == AFTER_UPDATE:
+            self._twins.hold_back()
         if self._saved_in in (None, AFTER_UPDATE):
             self._twins.load()
         for each, state in zip(api.registered or (), self.saved["registered"]):
@@ -86,6 +88,8 @@ class Arrival:
         self._moments = tensors.state_digest(loop.strategy.scheduled())
         self._shards = self._watch(by_value=True) if loop.strategy.sharded else None
         modes.add(self.made_up)
+        if self._saved_in == AFTER_UPDATE:
+            self._approach_the_save()
         self.worker.enter(None)
         return later
 
@@ -115,7 +119,7 @@ class Arrival:
             self._lack("the script keeps a scripted or quantized copy of the model")
         if self.state.is_own and self._replay.draws.are_others(self.state.random):
             self._lack("the script draws random numbers that depend on those of the model, or that have a new seed")
-        if self._saved_in in (None, AFTER_UPDATE):
+        if self._saved_in is None:
             self._release_files()
         made_up, strategy, twins = self.made_up, self.loop.strategy, self.saved.get("followers", {})
         marks = filter(None, map(made_up.mark_of, map(anatomy.local, self._saved_as_they_were())))
@@ -143,7 +147,7 @@ class Arrival:
                 if self._may_steer(name, tensor, mark):
                     self._lack(f"the step that failed may have changed `{name.removeprefix('<module>.')}` already")
                 # Another rank's would replace results of the step in hand, such as its targets.
-                if self.state.is_own and self._saved_in != BEFORE_FORWARD:
+                if self.state.is_own and self._saved_in == IN_STEP:
                     self._totals.add(name, tensor, mark, script_sums=made_up.has_summed)
             elif matters and not is_saved:
                 self._lack(f"`{name.removeprefix('<module>.')}` follows the training, and could not be saved with it")
@@ -218,9 +222,13 @@ class Arrival:
         self.made_up.stretch = stretch
         self._follow_only(held_back)
         if stretch == self._saved_in == BEFORE_FORWARD:
-            self.readings.on_last, self._is_before_the_save = self._near_the_save, True
-            if self.readings.is_complete or not self.state.is_own:
-                self._near_the_save()
+            self._approach_the_save()
+
+    def _approach_the_save(self) -> None:
+        """As the stretch begins in which it was made."""
+        self.readings.on_last, self._is_before_the_save = self._near_the_save, True
+        if self.readings.is_complete or not self.state.is_own:
+            self._near_the_save()
 
     def _near_the_save(self) -> None:
         """It was made after the script's last reading or evaluation, and before the one that would have followed."""

@@ -303,7 +303,10 @@ class HandwrittenLoop(Loop):
             self._after_replay.close()
 
     def fetch(self, original: Callable[[Any], Any], iterator: Any) -> Any:
+        is_further, numbers = self.stretch == BEFORE_FORWARD, readings.now.in_charge
         self.batch_begins()
+        if is_further and numbers and numbers.thread == threading.get_ident():
+            self.unread(model_numbers.note_fetch, numbers)
         if self.replay:
             with self.replay.draws.fetching():
                 return self.unread(original, iterator)

@@ -7,6 +7,7 @@ import re
 import sys
 import traceback
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -62,6 +63,7 @@ class MadeUp(TorchDispatchMode):
         self.watched: set[int] = set()  # storages, of which `on_write` is told
         self.on_write: Callable[[], None] = nothing
         self.uses: dict[int, bool] = {}  # storages, with whether an operation has been given one
+        self.writes: Counter[int] = Counter()  # to those
         self.has_shaped = False  # a made-up tensor has decided the shape of another
         self.has_compared = False  # or has given Python an answer that is no reading
         self.has_summed = False  # a step has made a new tensor from one that an earlier step had left
@@ -161,9 +163,11 @@ class MadeUp(TorchDispatchMode):
         written = list(operators.written_by(operation, args, kwargs))
         if not self.watched.isdisjoint(map(operators.storage_of, written)):
             self.on_write()
+        is_collective = getattr(operation, "namespace", None) == "c10d"
         if self.uses:
-            used = map(operators.storage_of, filter(tier.is_plain, tree_leaves((args, kwargs))))
-            self.uses.update(dict.fromkeys(self.uses.keys() & used, True))
+            used = self.uses.keys() & map(operators.storage_of, filter(tier.is_plain, tree_leaves((args, kwargs))))
+            self.uses.update(dict.fromkeys(used, True))
+            self.writes.update(used if is_collective else used.intersection(map(operators.storage_of, written)))
         if self.is_paused:
             marks = map(self.mark_of, tree_leaves((args, kwargs))) if self.is_in_model or self.is_in_update else ()
             if any(mark and (self.is_in_update or not mark.is_a_buffer) for mark in marks):
@@ -171,7 +175,6 @@ class MadeUp(TorchDispatchMode):
             return
         if self.lacks_gradients and operation is torch.ops.aten.lift_fresh.default and not result.ndim:
             self.add(result)
-        is_collective = getattr(operation, "namespace", None) == "c10d"
         is_to_all = is_collective and operation.__name__.lstrip("_").startswith(_TO_ALL)
         if is_collective:  # its schema does not say what it writes
             result = args

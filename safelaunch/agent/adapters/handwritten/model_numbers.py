@@ -15,7 +15,7 @@ from safelaunch.agent.runtime.traces import Variables
 from safelaunch.agent.step import outputs
 
 _NUMBERS = (bool, int, float)
-_SIZE, _EVALUATION = 0, 1  # sites at which no code reads
+_SIZE, _EVALUATION, _FETCH = 0, 1, 2  # sites at which no code reads
 
 
 def note(readings: Readings, attributes: dict[str, Any]) -> None:
@@ -27,6 +27,11 @@ def note(readings: Readings, attributes: dict[str, Any]) -> None:
 def note_evaluation(readings: Readings) -> None:
     """As it begins. By that a resume can tell how far the script had come."""
     readings.note(_EVALUATION, [0])
+
+
+def note_fetch(readings: Readings) -> None:
+    """A further one before the next training forward. The script may validate without calling the model itself."""
+    readings.note(_FETCH, [0])
 
 
 def note_size(readings: Readings, output: Any) -> None:

@@ -26,6 +26,7 @@ class Twins:
         self.copies: set[str] = set()  # of the weights, which the script replaces in the stretch of the save
         self._early: set[str] = set()  # results that the script has yet to reset, reduce or drop, as before the save
         self._unsure: dict[str, torch.UntypedStorage] = {}  # those that were loaded before the point of the save
+        self._counted: dict[int, tuple[str, torch.Tensor, int]] = {}  # by storage, with the version near that point
         self._apart = replay.followers.began_apart(replay.saved)
 
     def find(self) -> dict[str, torch.Tensor]:
@@ -43,7 +44,7 @@ class Twins:
         return now
 
     def hold_back(self) -> list[torch.Tensor]:
-        """As the stretch before the forward begins. The results stay made up, and are left out of the next load."""
+        """As a stretch between two steps begins. The results stay made up, and are left out of the next load."""
         self._note_unsure({name: self.wanted[name] for name in self.copies & self.wanted.keys()})
         return self._leave_out(
             {name for name, each in self.wanted.items() if _is_a_result(self._made_up.mark_of(each))}
@@ -59,6 +60,9 @@ class Twins:
         """Near the point of the save, which may still be ahead. Returns those that must wait further."""
         self.look_again(only_made_up=True)
         self._early = {name for name, each in self.wanted.items() if self._is_early(name, each)}
+        for name, each in self.wanted.items():
+            self._counted.setdefault(operators.storage_of(each), (name, each, version_of(each)))
+            self._made_up.uses.setdefault(operators.storage_of(each), False)
         early = self._leave_out(self._early)
         self._note_unsure(self.wanted)
         self.load()
@@ -80,17 +84,28 @@ class Twins:
         )
         if name := next(replaced, None) or self.first_moved():
             self._replay.lack(f"the script may have replaced `{name.removeprefix('<module>.')}` before it was saved")
+        self._vouch_for_writes()
         self._leave_out({n for n, each in self.wanted.items() if 0 < self._versions.get(n, 0) < version_of(each)})
         self._early, self._unsure = set(), {}
         self.load()
+
+    def _vouch_for_writes(self) -> None:
+        """A version tells whether a write came before the save. It counts none of a collective or in inference mode."""
+        counted, self._counted = self._counted, {}
+        for storage, (name, tensor, version) in counted.items():
+            if name in self._values and self._made_up.writes[storage] > version_of(tensor) - version:
+                why = f"the script may have changed `{name.removeprefix('<module>.')}` before it was saved"
+                self._replay.lack(why) if self._replay.state.is_own else self._doubt()
 
     def _is_early(self, name: str, total: torch.Tensor) -> bool:
         mark, twin, version = self._made_up.mark_of(total), self._values.get(name), version_of(total)
         if mark and twin is None:  # it was gone by then, as a function's variable is
             return self._replay.state.is_own and followers.would_be_saved(total, self._values)
-        if twin is None or not (mark and (mark.is_carried or mark.is_kept_up)):
+        if twin is None or not mark:
             return False
-        return version != self._versions.get(name, version) if version > 0 else not twin.any()
+        if version >= 0 and (version or self._versions.get(name)):
+            return version != self._versions.get(name, version)
+        return (mark.is_carried or mark.is_kept_up) and not twin.any()
 
     def are_due(self) -> bool:
         """Some were held back, and the script has done to them what it had before the save."""

@@ -218,7 +218,7 @@ class LightningHooks:
             "datamodule": trainer.datamodule and trainer.datamodule.state_dict(),
             "metrics": dict(trainer._logger_connector._callback_metrics),
             "logged": dict(trainer._logger_connector._logged_metrics),
-            "means": self.means.note(),
+            "means": self.means.note(is_after_a_step=not validated),
             "in_training": None if model.training else [name for name, each in model.named_modules() if each.training],
         }
 
@@ -288,8 +288,10 @@ class LightningHooks:
         loop.continuity.hooks_ran_again()
         self._restore_modes(saved)
         self.means.take(saved.get("means"))
-        if name := not loop.state.is_own and self.means.steering():
-            self.worker.doubt("resume", f"a rank was killed, and its share of `{name}` is not known")
+        if not loop.state.is_own:
+            self.means.tell_of_use(saved.get("means") or {}, self._doubt_share)
+            if name := self.means.steering():
+                self._doubt_share(name)
         self._set_random(loop.epoch["at_first"])
         self._pass_over(fetcher, saved["fetched"])
         self._set_progress(saved["progress"])
@@ -353,6 +355,9 @@ class LightningHooks:
             result = original()
         self._note_monitors("evaluation")
         return result
+
+    def _doubt_share(self, name: str) -> None:
+        self.worker.doubt("resume", f"a rank was killed, and its share of `{name}` is not known")
 
     def _note_monitors(self, after: str) -> None:
         if self.loop.status.has_twins and "resume" in self.loop.can:
