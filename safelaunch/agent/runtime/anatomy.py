@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod", "_forward_module")
+_MOST_STAGES = 7  # of a model such as Swin or a U-Net
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -19,7 +20,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:
-    """The outermost layers that repeat, in the order in which they were defined. TorchScript's take no hooks."""
+    """The layers that repeat, in the order in which they were defined. TorchScript's take no hooks."""
     return [block for block in dict.fromkeys(_blocks(model)) if not isinstance(block, torch.jit.ScriptModule)]
 
 
@@ -28,15 +29,31 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
     kinds = Counter(type(child).__name__ for child in children)
     listed = isinstance(module, (nn.ModuleList, nn.Sequential, nn.ModuleDict))
     for child in children:
-        compound = bool(child._modules)
-        holds_others = isinstance(child, (nn.ModuleList, nn.ModuleDict)) or (
-            isinstance(child, nn.Sequential) and not listed and bool(list(_blocks(child)))
+        count, inner = kinds[type(child).__name__], list(_blocks(child))
+        deep = [each for each in inner if len(_matrices(each)) > 1]  # recomputing a single layer would save nothing
+        holds_others = (
+            isinstance(child, (nn.ModuleList, nn.ModuleDict))
+            or (not listed and isinstance(child, nn.Sequential) and inner)
+            or (not listed and len(deep) > count)  # a teacher and its student, or T5's encoder and decoder
+            or (len(children) <= _MOST_STAGES and _is_a_stage(child, deep))
         )
-        repeated = kinds[type(child).__name__] > 1 or isinstance(module, nn.ModuleList)
-        if compound and repeated and not holds_others and next(child.parameters(), None) is not None:
+        repeated = count > 1 or isinstance(module, nn.ModuleList)
+        if child._modules and repeated and not holds_others and next(child.parameters(), None) is not None:
             yield child
         else:
-            yield from _blocks(child)
+            yield from inner
+
+
+def _is_a_stage(module: nn.Module, inner: list[nn.Module]) -> bool:
+    """It has blocks, and at most one layer that changes the size. Experts, and layers with adapters, have no norm."""
+    inner = [block for block in inner if any("Norm" in type(each).__name__ for each in block.modules())]
+    return len(set(map(type, inner))) < len(inner) and len(_matrices(module).difference(*map(_matrices, inner))) <= 1
+
+
+def _matrices(module: nn.Module) -> set[nn.Parameter]:
+    return {
+        each for each in nn.Module.parameters(module) if not nn.parameter.is_lazy(each) and len(whole_shape(each)) > 1
+    }
 
 
 def head(model: nn.Module) -> nn.Module | None:
