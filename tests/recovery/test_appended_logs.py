@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from safelaunch.agent.adapters.handwritten.appends import _lacking
 from safelaunch.core.records import Training
 from tests.recovery.short_scripts import pair
 
@@ -49,3 +50,17 @@ def test_a_log_has_each_line_once(jobs, place):
         return {name: re.sub(" at .*", "", (folder / name).read_text()) for name in names}
 
     assert logs(run.folder) == logs(roomy.folder)
+
+
+@pytest.mark.parametrize(
+    ("log", "lacking"),
+    [
+        (b"", b"epoch\n2\n"),
+        (b"epoch\n1\n", b"epoch\n2\n"),
+        (b"epoch\n1\nepoch\n", b"2\n"),
+        (b"epoch\n1\nepo", b"ch\n2\n"),
+        (b"epoch\n2\nepoch\n3\n", b""),
+    ],
+)
+def test_a_line_is_not_left_out_because_an_earlier_fold_has_the_same(log, lacking):
+    assert _lacking(b"epoch\n2\n", log) == lacking

@@ -34,6 +34,8 @@ for step in range(8):
         print(loss.item(), file=log)
     if habit == "numbered":
         torch.save(model.state_dict(), f"{len(glob.glob('*.pt'))}.pt")
+    elif habit == "history":
+        Path("history").write_text((Path("history").read_text() if Path("history").exists() else "") + f"{step}\\n")
     elif habit == "listed_data":
         os.listdir(Path(torch.__file__).parent)
     Path("best.json").write_text(json.dumps(best := min(best, loss.item())))
@@ -46,6 +48,7 @@ Path("result").write_text(repr((model.weight.tolist(), habit == "log" and Path("
     [
         ("cache", "began again with other samples"),
         pytest.param("best_score", "has read the best.json of the last attempt", marks=rare),
+        pytest.param("history", "has added to the history of the last attempt", marks=rare),
         pytest.param("log", "has read log, which may hold some lines twice", marks=rare),
     ],
 )

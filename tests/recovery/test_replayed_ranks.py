@@ -305,3 +305,42 @@ def test_a_killed_rank_takes_only_what_all_ranks_had_without_a_doubt(jobs, habit
     run, roomy = pair(jobs, APART, habit, ranks=2, fault="kill")
     assert (run.status, run.records(Training)[-1].step) == (0, 4) and "at step 4 on rank 0" in run.said, run.said
     assert run.report["exact"] == (result(run) == result(roomy)) == is_same, run.said
+
+
+EPOCHS = """
+torch.distributed.init_process_group("gloo")
+torch.manual_seed(0)
+habit, rank = sys.argv[1], torch.distributed.get_rank()
+plain = torch.nn.Sequential(torch.nn.Linear(4, 4), *[torch.nn.BatchNorm1d(4)] * (habit == "norm"))
+model, noted = torch.nn.parallel.DistributedDataParallel(plain), []
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+loader = torch.utils.data.DataLoader(torch.randn(2, 2, 8, 4)[rank], None)
+for epoch in range(4):
+    for inputs in loader:
+        (loss := (model.train()(inputs) - inputs).square().mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    if (epoch, rank) == (2, 0):
+        time.sleep(2 * is_to_fail())
+        fail()
+    with torch.no_grad():
+        noted += [float(model.eval()(inputs).sum()) for inputs in loader] if habit == "norm" else []
+    if epoch < 3 and not rank:
+        torch.save([plain.state_dict(), *[loss.detach()] * (habit == "with_loss")], "best.pt")
+torch.distributed.barrier()
+if rank:
+    Path("result").write_text(repr((noted, torch.load("best.pt"))))
+torch.distributed.barrier()
+"""
+
+
+@rare
+@pytest.mark.cpu
+@pytest.mark.two_ranks
+@pytest.mark.parametrize(
+    ("habit", "fault", "step"), [("plain", "kill", 6), ("with_loss", "kill", 0), ("norm", "hog", 6)]
+)
+def test_the_end_of_an_epoch_saves_its_file_and_shares_the_buffers_after_a_resume(jobs, habit, fault, step):
+    run, roomy = pair(jobs, EPOCHS, habit, ranks=2, fault=fault)
+    assert (run.status, run.records(Training)[-1].step, run.report["exact"]) == (0, step, True), run.said
+    assert result(run) == result(roomy)

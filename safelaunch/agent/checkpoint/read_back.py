@@ -28,7 +28,9 @@ class ReadBack:
         self.resumed_from = 0.0  # when the checkpoint was written that a framework has gone on from
         self._newest: tuple[float, str] = (0.0, "")  # of the earlier attempts' files that have been read, with its time
         self._spoilt: dict[str, str] = {}  # by path, what is wrong with it
-        self._first_began = 0.0  # the loop in hand, if it has now started from step 0 again
+        self._first_began = 0.0  # the loop in hand
+        self._minds_listings = False  # it has started from step 0 again
+        self._from_later: set[str] = set()  # read in the loop, though steps that run again have written them
 
     def watch(self) -> None:
         folder = self._worker.folder
@@ -40,7 +42,9 @@ class ReadBack:
         if event == "open":
             with interruptions.suppress(OSError, TypeError, ValueError):  # a descriptor, or no such file
                 self._opened(os.path.abspath(os.fsdecode(args[0])), args[2])
-        elif self._first_began and event in ("os.listdir", "os.scandir"):
+        elif event == "os.rename":
+            self._replaced(os.path.abspath(os.fsdecode(args[1])))
+        elif self._minds_listings and event in ("os.listdir", "os.scandir"):
             with interruptions.suppress(OSError, TypeError, ValueError):
                 self._listed(Path(os.fsdecode(args[0] or ".")).absolute())
 
@@ -49,7 +53,7 @@ class ReadBack:
         since = self._first_began
         if folder.stat().st_mtime < since or not _is_for_the_script():
             return
-        with replaced(self, "_first_began", 0.0):
+        with replaced(self, "_minds_listings", False):
             found = [each for each in folder.glob("[!.]*") if not self._worker.folder.root.is_relative_to(each)]
         if name := min((each.name for each in found if since < each.lstat().st_mtime < self._until), default=None):
             self._worker.doubt("resume", f"the script has listed a folder that holds the {name} of the last attempt")
@@ -58,15 +62,24 @@ class ReadBack:
         if path.startswith(str(self._worker.folder.root)) or ".safelaunch/" in path:
             return
         if flags & os.O_TRUNC or (flags & os.O_CREAT and not os.path.exists(path)):
-            self._spoilt.pop(path, None)
+            self._replaced(path)
         elif flags & os.O_APPEND:
             self._appended(path, os.stat(path).st_mtime)
         elif _is_for_the_script():
             self._read(path)
 
-    def _appended(self, path: str, time: float) -> None:
+    def _replaced(self, path: str) -> None:
+        """As a history is that the script loads, extends and saves."""
+        self._spoilt.pop(path, None)
+        if path in self._from_later:
+            self._worker.doubt("resume", f"the script has added to the {os.path.basename(path)} of the last attempt")
+
+    def _is_written_again(self, time: float) -> bool:
         """Only the steps that a framework skips do not write their lines again."""
-        if self._since <= time < self._until and not (self._worker.adopted and time <= self.resumed_from):
+        return self._since <= time < self._until and not (self._worker.adopted and time <= self.resumed_from)
+
+    def _appended(self, path: str, time: float) -> None:
+        if self._is_written_again(time):
             self._spoilt[path] = _APPENDED
 
     def has_earlier_lines(self, path: str) -> bool:
@@ -78,7 +91,10 @@ class ReadBack:
             self.note_loss(Path(path))
         if why := self._spoilt.get(path):
             self._worker.doubt("resume", f"the script has read {os.path.basename(path)}, which {why}")
-        if not self._worker.adopted and (time := os.stat(path).st_mtime) < self._until:
+        time = os.stat(path).st_mtime
+        if 0 < self._first_began < time and self._is_written_again(time):
+            self._from_later.add(path)
+        if not self._worker.adopted and time < self._until:
             self._newest = max(self._newest, (time, os.path.basename(path)))
 
     def note_loss(self, path: Path) -> None:
@@ -86,7 +102,7 @@ class ReadBack:
 
     def loop_begins(self, loop: str, *, is_resumed: bool) -> None:
         (time, name), since = self._newest, first_began(self._worker, loop)
-        self._first_began = 0.0 if is_resumed else since
+        self._first_began, self._minds_listings = since, bool(since) and not is_resumed
         if 0 < since < time:
             self._worker.doubt("resume", f"before its training, the script has read the {name} of the last attempt")
 

@@ -63,6 +63,7 @@ class DdpStrategy(Strategy):
         is_lost = not identity.place()[0] and copies_of_ranks.was_killed(path)
         before = self.buffers_digest() if is_lost else None
         super().load(path)
+        self.ddp.require_forward_param_sync = True  # as after a step; an evaluation in a replay has switched it off
         if is_lost and self.buffers_digest() != before:
             self.worker.doubt("resume", "the first rank was killed, and its buffers, such as BatchNorm's, are lost")
 

@@ -7,9 +7,10 @@ import contextlib
 import gc
 import io
 import os
+import re
 import weakref
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,20 +69,15 @@ class Appends:
             del self._held[raw], raw.write
             texts[held.path] += held.text
         for path, text in texts.items():
-            with interruptions.suppress(FileNotFoundError), path.open("rb") as log, path.open("ab") as end:
-                end.write(_lacking(text, log))
+            with interruptions.suppress(FileNotFoundError):
+                lacking = _lacking(text, path.read_bytes())
+                with path.open("ab") as log:
+                    log.write(lacking)
 
 
-def _lacking(text: bytes, log: Iterable[bytes]) -> bytes:
-    """A kill may have cut the log's last line short."""
-    lines, last = list(io.BytesIO(text)), b""
-    wanted = Counter(lines)
-    for last in log:
-        if last in wanted:
-            wanted[last] -= 1
-    lacking = []
-    for line in reversed(lines):
-        wanted[line] -= 1
-        if wanted[line] >= 0:
-            lacking.append(line)
-    return b"".join(reversed(lacking)).removeprefix(b"" if last.endswith(b"\n") else last)
+def _lacking(text: bytes, log: bytes) -> bytes:
+    """The log has all of the text, or ends with its beginning. A kill may have cut that in the middle of a line."""
+    tail = (b"\n" + log)[-len(text) - 1 :]
+    starts = (found.end() for found in re.finditer(b"\n", tail))
+    there = next((len(tail) - start for start in starts if text.startswith(memoryview(tail)[start:])), 0)
+    return b"" if text in log else text[there:]

@@ -119,8 +119,8 @@ class Arrival:
             self._lack("the script keeps a scripted or quantized copy of the model")
         if self.state.is_own and self._replay.draws.are_others(self.state.random):
             self._lack("the script draws random numbers that depend on those of the model, or that have a new seed")
-        if self._saved_in is None:
-            self._release_files()
+        if self._saved_in is None or not (self.state.is_own or self.readings.has_gone_on):
+            self._release_files()  # a rank may have been killed before the saves that follow this step
         made_up, strategy, twins = self.made_up, self.loop.strategy, self.saved.get("followers", {})
         marks = filter(None, map(made_up.mark_of, map(anatomy.local, self._saved_as_they_were())))
         stretches = {stretch for mark in marks for stretch in mark.stretches}
@@ -193,6 +193,12 @@ class Arrival:
             self._lack(f"the script is in the middle of writing {path.name}")
         if path := self._replay.files.clear_away(self.saved.get("kept", [])):
             self._lack(f"the script's {path.name} is gone, and could only be saved again with untrained weights")
+
+    def note_save(self, saved: Any) -> None:
+        """One of the script's, after the arrival."""
+        found = outputs.leaves(saved.state_dict() if isinstance(saved, torch.nn.Module) else saved)
+        if self._has_released and any(map(self.made_up.mark_of, found)):
+            self._lack("the script saves a result of a step that was skipped")
 
     def catch_up(self, stretch: int) -> None:
         """After the arrival, a stretch begins. What the script has done to the tensors is in the checkpoint already."""

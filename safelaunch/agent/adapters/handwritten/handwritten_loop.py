@@ -151,6 +151,8 @@ class HandwrittenLoop(Loop):
 
     def script_saves(self, *args: Any) -> None:
         target = files.target_of(args, {})
+        if self._arrived:
+            self._arrived.note_save(args[0])
         if self.readings and target and not target.is_relative_to(self.status.store):
             self._script.note_save(target)
             early_saves.note_save(self.worker, target, self.status.step)

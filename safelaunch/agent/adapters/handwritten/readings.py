@@ -86,12 +86,14 @@ class Recital(Readings):
         self._anothers: set[int] = set()  # keys
         self._agreed: set[int] = set()  # sites, at which that rank has so far read what this one did
         self.has_borrowed = False  # one of those, for a result that differs from rank to rank
+        self.has_gone_on = False  # the rank that was killed is known to have begun the next step
         self.on_last: Callable[[], None] = nothing  # after the last of the earlier attempt's
         self.on_new: Callable[[], None] = nothing  # before one that it did not make
         self._next, self._left = 0, defaultdict[int, deque[float]](deque)
 
     def prefer(self, own: list[tuple[int, float]], forwards: int) -> None:
         """For a rank that was killed. It was given another's readings, which serve from where its own end."""
+        self.has_gone_on = any(key >> _SITE_BITS > forwards for key, _ in own)
         own = [each for each in own if each[0] >> _SITE_BITS <= forwards]
         last, known = own[-1][0] >> _SITE_BITS if own else 0, {key for key, _ in own}
         rest = [each for each in zip(self.keys, self.values) if each[0] >> _SITE_BITS >= last and each[0] not in known]
