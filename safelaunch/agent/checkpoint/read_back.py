@@ -39,14 +39,16 @@ class ReadBack:
             sys.addaudithook(self._hear)
 
     def _hear(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "open":
-            with interruptions.suppress(OSError, TypeError, ValueError):  # a descriptor, or no such file
-                self._opened(os.path.abspath(os.fsdecode(args[0])), args[2])
-        elif event == "os.rename":
-            self._replaced(os.path.abspath(os.fsdecode(args[1])))
-        elif self._minds_listings and event in ("os.listdir", "os.scandir"):
-            with interruptions.suppress(OSError, TypeError, ValueError):
-                self._listed(Path(os.fsdecode(args[0] or ".")).absolute())
+        if event not in ("open", "os.rename", "os.listdir", "os.scandir"):
+            return
+        with interruptions.suppress(OSError, TypeError, ValueError):  # a descriptor, or no such file
+            path = os.path.abspath(os.fsdecode(args[event == "os.rename"] or "."))
+            if event == "open":
+                self._opened(path, args[2])
+            elif event == "os.rename":
+                self._replaced(path)
+            elif self._minds_listings:
+                self._listed(Path(path))
 
     def _listed(self, folder: Path) -> None:
         """As a script does to number its next checkpoint, or to delete the oldest."""

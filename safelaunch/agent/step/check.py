@@ -15,7 +15,7 @@ from safelaunch.agent.runtime import device, failures, peers, traces
 from safelaunch.agent.runtime.batch import Batch
 from safelaunch.agent.runtime.patching import nothing
 from safelaunch.agent.runtime.sketch import Comparison
-from safelaunch.agent.step import form
+from safelaunch.agent.step import form, writes
 from safelaunch.agent.step.planner import LossOf
 from safelaunch.agent.step.trial import DRAWS, Outcome, Runner, Trials
 from safelaunch.core import checking, interruptions, words
@@ -42,8 +42,8 @@ class Checker:
         self.worker, self.status, self.strategy = self.site.worker, self.site.status, self.site.strategy
         self.schedule = checking.Schedule()
         self._switches: form.Switches | None = None
-        self._buffers: form.Buffers | None = None
-        self._tensors: form.Tensors | None = None
+        self._buffers: writes.Buffers | None = None
+        self._tensors: writes.Tensors | None = None
         self._has_written = False  # to one of those, in a pass that was stopped and could not be taken back
         self._hooks: str | None = None  # on the gradients; they are taken off for a trial
         self._tolerance = checking.FINE
@@ -217,11 +217,9 @@ class Checker:
             if not is_exhaustion:
                 return _Verdict(math.inf, f"it failed when it was tried ({text})")
             tokens = piece.shape.tokens // 2
-        variables, self._buffers = self.site.variables(), form.Buffers(self.strategy.model)
-        self._switches, self._tensors = (
-            form.Switches(variables),
-            form.Tensors(variables, self.strategy.buffers.can_put_back),
-        )
+        variables = self.site.variables()
+        self._switches, self._buffers = form.Switches(variables), writes.Buffers(self.strategy.model)
+        self._tensors = writes.Tensors(variables, self.strategy.buffers.can_put_back)
         self._was_whole, self._first_part = piece is batch, None
         is_open = planner.treatment.part_tokens and not verdict.against and self._is_contested(batch)
         if is_open and piece is not batch and not self.site.evaluating:  # where it weighs only a reported mean
