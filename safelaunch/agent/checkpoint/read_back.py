@@ -56,7 +56,8 @@ class ReadBack:
         if folder.stat().st_mtime < since or not _is_for_the_script():
             return
         with replaced(self, "_minds_listings", False):
-            found = [each for each in folder.glob("[!.]*") if not self._worker.folder.root.is_relative_to(each)]
+            numbered = [each for each in folder.glob("*[0-9]*") if "safelaunch" not in each.name]
+        found = (each for each in numbered if not self._worker.folder.root.is_relative_to(each))
         if name := min((each.name for each in found if since < each.lstat().st_mtime < self._until), default=None):
             self._worker.doubt("resume", f"the script has listed a folder that holds the {name} of the last attempt")
 

@@ -93,7 +93,8 @@ class Twins:
         """A version tells whether a write came before the save. It counts none of a collective or in inference mode."""
         counted, self._counted = self._counted, {}
         for storage, (name, tensor, version) in counted.items():
-            if name in self._values and self._made_up.writes[storage] > version_of(tensor) - version:
+            writes = self._made_up.writes[storage]  # one without any may be guarded, and must not be touched
+            if writes and name in self._values and writes > version_of(tensor) - version:
                 why = f"the script may have changed `{name.removeprefix('<module>.')}` before it was saved"
                 self._replay.lack(why) if self._replay.state.is_own else self._doubt()
 
