@@ -320,3 +320,25 @@ if ranks:
 )
 def test_a_total_from_before_a_validation_is_not_added_to_or_reduced_twice(jobs, habit, ranks, step):
     assert_identical(*pair(jobs, LASTING, habit, ranks=ranks), resumed_at=step)
+
+
+ROTATING = """
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 3)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for epoch in range(3):
+    for inputs in torch.utils.data.DataLoader(torch.randn(2, 8, 4), None):
+        model(inputs).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    if epoch:
+        os.replace("last.pt", "before.pt")
+    torch.save(model.state_dict(), "last.pt")
+    if epoch == 2:
+        fail()
+Path("result").write_text(repr([torch.load(name) for name in ("last.pt", "before.pt")]))
+"""
+
+
+def test_checkpoints_that_were_rotated_before_the_failure_are_not_rotated_again(jobs):
+    assert_identical(*pair(jobs, ROTATING), resumed_at=6)

@@ -52,6 +52,8 @@ class FileGuard:
         self._has_refused = False  # to delete a file, so the script may have been misled about which is the oldest
         self._opened: Any = None
         self._stand_ins: weakref.WeakKeyDictionary[Any, Path] = weakref.WeakKeyDictionary()
+        self._seen: set[str] = set()  # the keys of the script's saves
+        self._at_the_last: Callable[[], None] = nothing
         self._is_saving = False  # by one saver, which may call another
         savers: list[tuple[Any, str]] = [
             (each, "save") for each in (torch, torch.jit.ScriptModule, torch.jit.RecursiveScriptModule)
@@ -77,6 +79,16 @@ class FileGuard:
                 for holder, alias in ((owner, name), *aliases):
                     self.patches.enter_context(wrapped(holder, alias, wrapper))
 
+    def at_the_last_save(self, end: Callable[[], None]) -> None:
+        """Of the earlier attempt's after this forward. It may have failed, but what came before it has been done,
+        such as renaming the last checkpoint."""
+        self._at_the_last = end
+        if not self._has_saves_ahead():
+            end()
+
+    def _has_saves_ahead(self) -> bool:
+        return any(name.startswith(f"{self.forwards}/") for name in self._earlier.keys() - self._seen)
+
     def _is_old(self, path: Path | None) -> bool:
         """It is, or holds, a file of an earlier attempt."""
         if path is None or path.is_symlink():
@@ -87,6 +99,11 @@ class FileGuard:
     def _save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         target = target_of(args, kwargs)
         if self._is_saving:
+            return original(*args, **kwargs)
+        if target:
+            self._seen.add(key(self.forwards, target))
+        if self._at_the_last is not nothing and not self._has_saves_ahead():
+            self._at_the_last()
             return original(*args, **kwargs)
         if target and self._is_old(target):
             return own_folders.show(target)

@@ -34,7 +34,7 @@ class _Noted(NamedTuple):
 
 
 class Surroundings:
-    """These are noted before the first run. What that run writes to itself is left to the check."""
+    """These are noted before the first run. A large tensor that this run writes to is left to the check."""
 
     def __init__(self, variables: Variables, on_loss: Callable[[str], None]) -> None:
         """`on_loss` is told of a tensor that has changed, and was too large to copy."""
@@ -42,8 +42,10 @@ class Surroundings:
         self._kernels = _kernels()
         named = ((name, each) for name, each in variables.tensors() if _is_followed(each))
         self._tensors = [_Noted(name, each, each._version, each.data_ptr(), _copy(each)) for name, each in named]
+        self._written: list[_Noted] = []  # by the first run, as a spectral norm's vectors are
 
     def first_run_ended(self) -> None:
+        self._written += [each for each in self._tensors if each.has_changed() and each.copy is not None]
         self._tensors = [each for each in self._tensors if not each.has_changed()]
 
     def have_changed(self) -> bool:
@@ -55,12 +57,12 @@ class Surroundings:
             if (kernels := _kernels()) != self._kernels:
                 stack.callback(_allow, kernels)
                 _allow(self._kernels)
-            for each in (each for each in self._tensors if each.has_changed()):
+            for each in (*self._written, *(each for each in self._tensors if each.has_changed())):
                 if each.copy is None:
                     self._on_loss(each.name)
                 else:
                     stack.callback(setattr, each.tensor, "data", each.tensor.data)
-                    each.tensor.data = each.copy
+                    each.tensor.data = each.copy.clone()
             yield
 
 

@@ -82,3 +82,16 @@ def test_a_block_is_recomputed_with_the_arguments_that_it_had_or_is_in_doubt(cha
         loss(block).backward()
     assert bool(doubts) == (change == "large_keyword")
     assert doubts or block.weight.grad.equal(true)
+
+
+@pytest.mark.parametrize("normed", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_a_spectral_norm_takes_the_same_step_in_both_runs(normed):
+    def trained(is_recomputed):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Sequential(normed(nn.Linear(32, 32)), nn.Tanh()) for _ in range(3)))
+        site = SimpleNamespace(blocks=list(model) * is_recomputed, strategy=SimpleNamespace(sharded=False))
+        with checkpointing.applied(site):
+            (model(torch.randn(8, 32)) - model(torch.randn(8, 32))).square().mean().backward()
+        return [each.grad for each in model.parameters()], list(model.buffers())
+
+    torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)

@@ -240,7 +240,7 @@ class Arrival:
         """It was made after the script's last reading or evaluation, and before the one that would have followed."""
         self.readings.on_last, self.readings.on_new = nothing, self._pass_the_save
         modes.remove(self.made_up)
-        self._release_files()
+        self._replay.files.at_the_last_save(self._release_files) if self.state.is_own else self._release_files()
         self._follow_only(self._twins.load_near())
 
     def _pass_the_save(self) -> None:
