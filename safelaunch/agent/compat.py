@@ -47,6 +47,7 @@ def _lightning(package: str, fabric: str) -> dict[str, tuple[Names, ...]]:
                 ALL, f"{trainer}.trainer:Trainer", "_run _run_stage _results ._checkpoint_connector ._logger_connector"
             ),
             Names((), f"{package}.core:LightningModule", "._compiler_ctx ._hparams ._param_requires_grad_state"),
+            Names((), f"{package}.core:LightningModule", "._current_fx_name"),
             Names(ALL, f"{package}.core.optimizer:LightningOptimizer", "._optimizer"),
             Names(ALL, f"{package}.strategies:Strategy", "validation_step test_step predict_step"),
             Names(ALL, f"{package}.plugins:Precision", "convert_input"),
@@ -74,7 +75,7 @@ def _lightning(package: str, fabric: str) -> dict[str, tuple[Names, ...]]:
             Names(ON_CHECKPOINTS, f"{trainer}.trainer:Trainer", "_run_sanity_check"),
             Names(ALL, f"{loops}:_TrainingEpochLoop", "._results"),
             Names(ON_CHECKPOINTS, f"{loops}:_TrainingEpochLoop", "._batches_that_stepped"),
-            Names(ON_CHECKPOINTS, "torchmetrics:Metric", "._update_count", if_imported=True),
+            Names(ON_CHECKPOINTS, "torchmetrics:Metric", "._update_count compute", if_imported=True),
             Names(ON_CHECKPOINTS, f"{trainer}.call", f"{calls} _call_callbacks_state_dict"),
         ),
         fabric: (
@@ -158,6 +159,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names(ON_BATCHES, "torch:Tensor", "_post_accumulate_grad_hooks grad"),
         Names(ON_BATCHES, "torch._C:_functions.MulBackward0", "_raw_saved_self"),
         Names((), "torch._C:_functions.MulBackward0", "_input_metadata"),
+        Names((), "torch._C:_functions.NllLossBackward0", "_raw_saved_weight"),
         Names(ON_BATCHES, "torch.nn:Module", "forward"),
         Names((), "torch.nn", "modules.batchnorm._BatchNorm"),
         Names(ON_BATCHES, "torch.nn", "modules.conv._ConvNd"),

@@ -49,6 +49,7 @@ def test_every_patched_name_is_listed():
     not_foreign |= {
         "_is_in_force",
         "_is_saving",
+        "_minds_listings",
         "forget_gradients",
         "in_charge",
         "is_in_forward",
