@@ -240,7 +240,10 @@ class Arrival:
         """It was made after the script's last reading or evaluation, and before the one that would have followed."""
         self.readings.on_last, self.readings.on_new = nothing, self._pass_the_save
         modes.remove(self.made_up)
-        self._replay.files.at_the_last_save(self._release_files) if self.state.is_own else self._release_files()
+        if self.state.is_own:
+            self._replay.files.at_the_last_save(self._release_files)
+        else:
+            self._release_files()
         self._follow_only(self._twins.load_near())
 
     def _pass_the_save(self) -> None:
@@ -284,7 +287,7 @@ class Arrival:
         if self._may_be_ahead and (name := self._twins.first_moved()):
             self._lack(f"the step that failed may have moved `{name.removeprefix('<module>.')}` along already")
         self._may_be_ahead &= place != self.saved.get("place")
-        self.load_totals(place, is_last=place[1] == "update")
+        self._load_totals(place)
         if place[1] == "backward":
             uncleared, self._uncleared = self._uncleared, []
             if any(
@@ -293,9 +296,9 @@ class Arrival:
             ):
                 self._lack("gradients that the script does not clear would count in the next step")
 
-    def load_totals(self, place: Place | None, *, is_last: bool) -> None:
+    def _load_totals(self, place: Place) -> None:
         self._totals.load(place)
-        if is_last and (lost := self._totals.lost()):  # a running mean is made anew before it is used
+        if place[1] == "update" and (lost := self._totals.lost()):  # a running mean is made anew before it is used
             why = f"the step that failed may have added to `{next(iter(lost)).removeprefix('<module>.')}` already"
             self.made_up.add(lost)
             self.made_up.guard(lost.values(), lambda: self._lack(why))
@@ -303,8 +306,6 @@ class Arrival:
     def _at_the_point_of_the_save(self, found: dict[str, torch.Tensor]) -> None:
         if self._saved_in != BEFORE_FORWARD:
             self._release_files()
-        if self._saved_in != IN_STEP:
-            self.load_totals(None, is_last=True)
         for name, version in self.saved.get("versions", {}).items():
             tensor, twin = found.get(name), self.saved["followers"][name]
             is_made_up = name in self._twins.wanted or self.made_up.mark_of(tensor) or not tier.is_plain(tensor)

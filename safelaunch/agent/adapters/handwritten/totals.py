@@ -32,7 +32,7 @@ class Totals:
             self._uncounted.add(name)
 
     @torch.no_grad()
-    def load(self, place: Place | None) -> None:
+    def load(self, place: Place) -> None:
         if not self._waiting or self._place not in (None, place):
             return
         found = self._followers.find(followers.stack(threading.get_ident()))
