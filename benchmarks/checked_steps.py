@@ -1,5 +1,6 @@
 """A script for `checks`: the rows differ in their number of labels."""
 
+import functools
 import sys
 import time
 from pathlib import Path
@@ -9,10 +10,14 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "jobs"))
 import common
 import tiny
 
+from safelaunch.agent.remedies.weighting import Weighting
 from safelaunch.agent.runtime.patching import wrap
 from safelaunch.agent.step.check import Checker
 
 chosen, spent = common.options(layers=2, width=48, vocabulary=64, dropout=0.0, lengths=(96, 128), steps=10_000), []
+
+
+counting = []  # the checker is the first to count a batch's labels, which the split needs for its weights anyway
 
 
 class WithLoss(tiny.Tiny):
@@ -20,16 +25,17 @@ class WithLoss(tiny.Tiny):
         return tiny.loss_of(super().forward(ids), labels)
 
 
-def timed(original, *args, **kwargs):
+def timed(into, original, *args, **kwargs):
     began = time.thread_time()
     try:
         return original(*args, **kwargs)
     finally:
-        spent.append(time.thread_time() - began)
+        into.append(time.thread_time() - began)
 
 
 for name in ("before_treating", "note_results"):
-    wrap(Checker, name, timed)
+    wrap(Checker, name, functools.partial(timed, spent))
+wrap(Weighting, "empty_row", functools.partial(timed, counting))
 model, data = WithLoss(chosen), common.samples(chosen)
 optimizer, batches = tiny.optimizer(chosen, model), [common.collate(data[start : start + 8]) for start in range(32)]
 began = time.thread_time()
@@ -39,4 +45,11 @@ for step in range(chosen.steps):
     optimizer.step()
     optimizer.zero_grad()
 seconds = time.thread_time() - began
-common.note(chosen, "checked", steps=chosen.steps, step=seconds / chosen.steps, share=sum(spent) / seconds)
+common.note(
+    chosen,
+    "checked",
+    steps=chosen.steps,
+    step=seconds / chosen.steps,
+    share=sum(spent) / seconds,
+    counting=sum(counting) / seconds,
+)

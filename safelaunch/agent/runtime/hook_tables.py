@@ -5,6 +5,7 @@ A forward may register hooks when it first needs them, and set a flag. To take b
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ class HookTables:
     """Those of a library that wraps, shards or moves the model are left alone, as its own flags are."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
-        self.modules = modules
+        self.modules, self._attributes = modules, list(map(vars, modules))
         hooked = (each for each in modules if any(map(vars(each).get, _TABLES)))
         self._then = {id(each): list(map(dict, _tables(each))) for each in hooked}
 
@@ -34,10 +35,9 @@ class HookTables:
 
     def of_the_script(self) -> Iterator[tuple[nn.Module, Any]]:
         """As they are now, each with its module."""
-        for values, module in zip(map(vars, self.modules), self.modules):
-            for name in (*_TABLES, "_backward_hooks"):
-                if table := values.get(name):
-                    yield from ((module, hook) for hook in table.values() if places.is_the_scripts(hook))
+        for name in (*_TABLES, "_backward_hooks"):
+            for module in itertools.compress(self.modules, map(dict.get, self._attributes, itertools.repeat(name))):
+                yield from ((module, hook) for hook in vars(module)[name].values() if places.is_the_scripts(hook))
 
     def have_changed(self) -> bool:
         return any(self._changed())

@@ -13,6 +13,7 @@ import torch
 from safelaunch.agent.runtime import anatomy, graph
 
 _WIDTH, _DIRECTIONS = 1024, 8
+_MOST_UNSEEN = 2**15  # values; the projection of more may need room that only spill can make
 _LEAST_LOSS = 0.1  # a smaller loss is a difference of larger numbers, and has their rounding
 _LEAST_TERM = 1e-4  # of one that the script may give a large weight
 _ROUNDING = 10  # times the tolerance; a gradient below that share of the usual one is mostly rounding
@@ -129,7 +130,14 @@ def _stacked(sketch: Sketch, keys: Sequence[int]) -> torch.Tensor:
 
 
 def _projected(tensor: torch.Tensor) -> torch.Tensor:
+    """For a small one, the dispatch modes of a trial would take ten times as long as the work."""
     values = anatomy.local(tensor)
+    is_small = type(values) is torch.Tensor and values.numel() <= _MOST_UNSEEN
+    with torch._C._DisableTorchDispatch() if is_small else contextlib.nullcontext():
+        return _along_directions(values)
+
+
+def _along_directions(values: torch.Tensor) -> torch.Tensor:
     values = (torch.view_as_real(values) if values.is_complex() else values.to_dense()).flatten()
     main, rest = values.split([len(values) // _WIDTH * _WIDTH, len(values) % _WIDTH])
     across = _directions(_WIDTH).to(values.device)

@@ -42,7 +42,7 @@ class Checker:
         self.worker, self.status, self.strategy = self.site.worker, self.site.status, self.site.strategy
         self.schedule = checking.Schedule()
         self._switches: form.Switches | None = None
-        self._buffers: writes.Buffers | None = None
+        self._buffers: writes.Tensors | None = None  # those that can be put back
         self._tensors: writes.Tensors | None = None
         self._has_written = False  # to one of those, in a pass that was stopped and could not be taken back
         self._hooks: str | None = None  # on the gradients; they are taken off for a trial
@@ -217,9 +217,9 @@ class Checker:
             if not is_exhaustion:
                 return _Verdict(math.inf, f"it failed when it was tried ({text})")
             tokens = piece.shape.tokens // 2
-        variables = self.site.variables()
-        self._switches, self._buffers = form.Switches(variables), writes.Buffers(self.strategy.model)
-        self._tensors = writes.Tensors(variables, self.strategy.buffers.can_put_back)
+        variables, can_put_back = self.site.variables(), self.strategy.buffers.can_put_back
+        self._switches, self._buffers = form.Switches(variables), writes.Tensors(variables, can_put_back)
+        self._tensors = writes.Tensors(variables, lambda each: not can_put_back(each))
         self._was_whole, self._first_part = piece is batch, None
         is_open = planner.treatment.part_tokens and not verdict.against and self._is_contested(batch)
         if is_open and piece is not batch and not self.site.evaluating:  # where it weighs only a reported mean

@@ -16,6 +16,7 @@ from safelaunch.agent.runtime.traces import Variables
 from safelaunch.core import interruptions
 
 _DEPTH = 8  # of the graph behind the loss; a further term comes near its top
+_NODE = operator.itemgetter(0)  # of an edge
 _UNEVEN = "several values"
 _RESHAPING = {"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0", "CloneBackward0"}
 
@@ -77,22 +78,18 @@ class Switches:
 
 def of_graph(results: Iterable[Any]) -> set[Hashable]:
     """The last operations before these results, with the sizes of their constant factors."""
-    nodes: set[Any] = {each.grad_fn for each in results if type(each) is torch.Tensor and each.numel() == 1}
+    nodes: list[Any] = [each.grad_fn for each in results if type(each) is torch.Tensor and each.numel() == 1]
     features: set[Hashable] = set()
     for depth in range(_DEPTH):
-        level, nodes = nodes - {None}, set()
+        level, nodes = set(filter(None, nodes)), []
         for node in level:
-            name = node.name()
-            features.add((depth, name, _factor(node) if name == "MulBackward0" else _class_weights(node, name)))
-            nodes.update(_past_reshaping(each) for each, _ in node.next_functions)
+            # A `reshape` or a `contiguous` copies a slice of several rows, and not that of one.
+            while (name := node.name()) in _RESHAPING and (source := node.next_functions[0][0]):
+                node = source
+            detail = _factor(node) if name == "MulBackward0" else _class_weights(node) if "NllLoss" in name else None
+            features.add((depth, name, detail))
+            nodes += map(_NODE, node.next_functions) if depth + 1 < _DEPTH else ()
     return features or {(0, "no loss", None)}
-
-
-def _past_reshaping(node: Any) -> Any:
-    """A `reshape` or a `contiguous` copies a slice of several rows, and not that of one."""
-    while node is not None and node.name() in _RESHAPING:
-        node = node.next_functions[0][0]
-    return node
 
 
 def operations(features: Iterable[Any]) -> set[Hashable]:
@@ -110,10 +107,8 @@ def _factor(node: Any) -> Hashable:
     return None
 
 
-def _class_weights(node: Any, name: str) -> Hashable:
+def _class_weights(node: Any) -> Hashable:
     """Where a hook holds them, it shows only that there are some."""
-    if not name.startswith("NllLoss"):
-        return None
     with interruptions.suppress(RuntimeError, AttributeError):  # freed already, or a release that does not show them
         saved = node._raw_saved_weight
         return bool(saved.unpack_hook) or _level(saved.data)
