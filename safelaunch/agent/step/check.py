@@ -107,7 +107,9 @@ class Checker:
         moved = (*switches.moved(), *switches.hooks()) if switches else ()
         is_trimmed = bool(found and found.trims) and min(batch.ends) < batch.length
         features = {tuple(suspects), *form.of_inputs(batch.inputs), *moved, *[batch.aligned_names] * is_trimmed}
-        return features | ({_LONE_ROW} if self._has_lone_row(batch) else set())
+        if _LONE_ROW not in self.schedule.known and self._has_lone_row(batch):
+            features.add(_LONE_ROW)
+        return features
 
     def _has_lone_row(self, batch: Batch) -> bool:
         """A `squeeze` or a broadcast may treat a part of one row unlike any other."""

@@ -27,7 +27,10 @@ class Changed(Exception):
 
 def of_inputs(inputs: Mapping[Any, Any], name: str = "") -> Iterator[Hashable]:
     for key, value in inputs.items():
-        yield from of_inputs(value, f"{name}{key}.") if isinstance(value, Mapping) else [(f"{name}{key}", _size(value))]
+        if type(value) is not torch.Tensor and isinstance(value, Mapping):
+            yield from of_inputs(value, f"{name}{key}.")
+        else:
+            yield f"{name}{key}", _size(value)
 
 
 class Switches:
@@ -109,10 +112,12 @@ def _factor(node: Any) -> Hashable:
 
 def _class_weights(node: Any) -> Hashable:
     """Where a hook holds them, it shows only that there are some."""
-    with interruptions.suppress(RuntimeError, AttributeError):  # freed already, or a release that does not show them
+    try:
         saved = node._raw_saved_weight
         return bool(saved.unpack_hook) or _level(saved.data)
-    return None
+    except (RuntimeError, AttributeError) as error:  # freed already, or a release that does not show them
+        interruptions.pass_on(error)
+        return None
 
 
 def _level(value: Any) -> Hashable:
