@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -10,9 +11,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from safelaunch.agent.runtime import operators, tier
+from safelaunch.agent.runtime import graph, operators, tier
 
 _COMPARISONS = {torch.ops.aten.ne.Scalar, torch.ops.aten.eq.Scalar}
+_PICKING = {torch.ops.aten.index.Tensor, torch.ops.aten.masked_select.default, torch.ops.aten.nonzero.default}
 _CROSS_ENTROPIES, _MEAN = {torch.ops.aten.nll_loss_forward.default, torch.ops.aten.nll_loss2d_forward.default}, 1
 
 
@@ -24,7 +26,11 @@ class Sandbox(TorchDispatchMode):
     def __init__(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         """`tensors` are the job's, with their names."""
         super().__init__()
-        self.saw_half = self.saw_dropout_on_host = self.saw_class_weights = False
+        self.saw_half = self.saw_dropout_on_host = self.saw_class_weights = self.saw_mask_counted = False
+        self.numbers: dict[int, torch.Tensor] = {}  # the results that are one number, by the place of their nodes
+        self._masks: weakref.WeakSet[Any] = (
+            weakref.WeakSet()
+        )  # storages with a full mask, or what is made of those alone
         self.special: set[int] = set()  # the labels that the pass ignores, or compares with
         self.writes: Counter[str] = Counter()
         named = list(tensors)
@@ -37,6 +43,7 @@ class Sandbox(TorchDispatchMode):
         if operation is aten.bernoulli_.float or (operation is aten.native_dropout.default and args[2] is not False):
             self.saw_dropout_on_host |= args[0].is_cpu
             if operation is aten.bernoulli_.float:
+                self._masks.update([args[0].untyped_storage()] if tier.is_plain(args[0]) else [])
                 return args[0].fill_(1)
             return args[0] / (1 - args[1]), torch.ones_like(args[0], dtype=torch.bool)
         is_recurrent = "cudnn_rnn" in getattr(operation, "__name__", "")  # or else it may be a fused attention
@@ -54,7 +61,27 @@ class Sandbox(TorchDispatchMode):
                 self._before.append((tensor, tensor.to("cpu", copy=True)))
         result = operation(*args, **kwargs)
         self.saw_half |= getattr(result, "dtype", None) in (torch.float16, torch.bfloat16)
+        first = result[0] if type(result) is tuple and result else result
+        if type(first) is torch.Tensor and not first.ndim and first.is_floating_point() and torch.is_grad_enabled():
+            self.numbers.setdefault(graph.nodes_made() - 1, first.clone())
+        if self._masks and tier.is_plain(first):
+            self._follow_masks(operation, args, first)
         return result
+
+    def _follow_masks(self, operation: Any, args: Any, result: torch.Tensor) -> None:
+        """Dropout only scales values. A mask that is counted, or picks labels, decides how the rows are weighted."""
+        given = [each for arg in args for each in (arg if type(arg) is list else [arg]) if tier.is_plain(each)]
+        masks = [each for each in given if each.untyped_storage() in self._masks]
+        if not masks:
+            return
+        is_alone = len(masks) == len(given)
+        is_reduced = result.numel() < masks[0].numel() and not getattr(operation, "is_view", False)
+        is_picking = operation in _PICKING or not (is_alone or result.is_floating_point())
+        self.saw_mask_counted |= (is_alone and is_reduced) or is_picking
+        if is_alone:
+            self._masks.add(result.untyped_storage())
+        else:
+            self._masks.discard(result.untyped_storage())
 
     def note_replaced(self) -> None:
         """An assignment to a tensor's `.data` is no operation, and shows only afterwards."""

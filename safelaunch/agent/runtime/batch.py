@@ -106,6 +106,9 @@ class Batch:
         masks = [mask for mask in (self.mask, self.labelled) if mask is not None]
         if not masks or not self.is_sequence:
             return [self.length] * self.rows
+        known = self.main, self.labels, self.inputs.get("attention_mask")
+        others = (each for each in self.inputs.values() if self._aligned(each) and len(each) == self.height)
+        masks += [_before_its_padding(each).to(masks[0].device) for each in others if all(each is not k for k in known)]
         positions = torch.arange(1, self.length + 1, device=masks[0].device)
         ends = (functools.reduce(torch.logical_or, masks) * positions).amax(1).clamp(min=min(2, self.length))
         return ends.view(self.group, -1).amax(0).tolist()
@@ -204,6 +207,14 @@ def contents(value: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], An
         return {place: held for key, item in items for place, held in contents(item, (*path, key)).items()}
     is_counted = isinstance(value, torch.Tensor) and not value.is_inference()
     return {path: (id(value), value._version if is_counted else None)}
+
+
+def _before_its_padding(tensor: torch.Tensor) -> torch.Tensor:
+    """Of an input that may be a second text. Its padding repeats one value, which may also be its last token.
+
+    Positions that all rows have alike count on to the end, and say nothing."""
+    differs = (tensor != tensor[:, -1:]) & (tensor != torch.arange(tensor.shape[1], device=tensor.device)).any()
+    return differs | differs.roll(1, 1)
 
 
 def _kept(value: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -61,6 +62,30 @@ def bends_a_total(root: Any) -> bool:
                 return True
             waiting += totals
     return False
+
+
+def totals(roots: Sequence[Any]) -> Iterator[Any]:
+    """The nodes that make one number of many, and after which only numbers are worked on."""
+    waiting, seen = list(roots), {None}
+    while waiting:
+        node = waiting.pop()
+        if node not in seen and _gives_a_number(node):
+            seen.add(node)
+            if all(map(_gives_a_number, following(node))):
+                waiting += following(node)
+            else:
+                yield node
+
+
+def place_of(node: Any) -> int:
+    """How many nodes its thread had made before it."""
+    return node._sequence_nr()
+
+
+def values_taken(node: Any) -> int:
+    """In the largest of its inputs that have a gradient."""
+    inputs = (each._input_metadata[place] for each, place in node.next_functions if each is not None)
+    return max((math.prod(each.shape) for each in inputs if not each.is_nested_tensor), default=0)
 
 
 def _gives_a_number(node: Any) -> bool:

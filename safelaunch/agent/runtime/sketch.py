@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from safelaunch.agent.runtime import anatomy, graph
+from safelaunch.agent.runtime import anatomy, graph, terms
 
 _WIDTH, _DIRECTIONS = 1024, 8
 _MOST_UNSEEN = 2**15  # values; the projection of more may need room that only spill can make
@@ -24,8 +24,8 @@ _ONE_PARAMETER = 10  # may be so many times further off than all together
 class Sketch:
     """A sketch is one pass's loss, and random projections of its gradients and of each row of its outputs."""
 
-    def __init__(self, rows: Sequence[int], scale: float, *, leaves_zeros: bool) -> None:
-        """`scale` is a factor for the gradients.
+    def __init__(self, rows: Sequence[int], scale: float, values: dict[int, Any], *, leaves_zeros: bool) -> None:
+        """`scale` is a factor for the gradients. `values` will get the numbers that the graph's nodes give.
 
         `leaves_zeros`: a sharding library waits for a gradient, and is given one that adds nothing."""
         self.rows, self.scale, self.loss, self.backwards = rows, scale, 0.0, 0
@@ -36,7 +36,8 @@ class Sketch:
         self.results: dict[str, Any] = {}  # whole, where an adapter has to put those of the parts together
         self.logged: dict[str, Any] = {}  # likewise, but the training does not depend on them
         self.joiner: Any = None  # that will do so
-        self._leaves_zeros = leaves_zeros
+        self.terms: list[terms.Term] = []
+        self._values, self._leaves_zeros = values, leaves_zeros
         self._hooked: set[Any] = set()
 
     @contextlib.contextmanager
@@ -52,6 +53,7 @@ class Sketch:
         self.is_bent |= not is_inner and any(graph.bends_a_total(root.grad_fn) for root in roots)
         with contextlib.ExitStack() as stack:
             stack.callback(self._hooked.difference_update, nodes)
+            self.terms += [] if is_inner else stack.enter_context(terms.followed(roots, self._values))
             for node in nodes:
                 stack.enter_context(node.register_prehook(functools.partial(self._take, node.variable)))
             yield roots if is_inner or self.scale == 1 else [root * self.scale for root in roots]
@@ -102,6 +104,9 @@ class Comparison:
     def error_of_loss(self, weights: Sequence[float]) -> float:
         loss = sum(weight * part.loss for weight, part in zip(weights, self._parts) if weight)
         return abs(loss - self._truth.loss) / max(abs(self._truth.loss), _LEAST_LOSS)
+
+    def wrong_term(self, weights: Sequence[float]) -> str | None:
+        return terms.miscounted(self._truth.terms, [(w, part.terms) for w, part in zip(weights, self._parts)])
 
     def wrong_number(self, weights: Sequence[float], tolerance: float) -> str | None:
         """One that the parts do not add up to. The joiner learns what it can, also for a split that is lossy."""

@@ -53,7 +53,8 @@ class Checker:
         self._is_stopped = False  # it has been, for its form
         self._unchecked_form: set[Hashable] = set()
         self._with_empty_row: set[Hashable] = set()  # the rules under which a check has had such a row
-        self._names: set[str] = set()  # that split evaluations have logged
+        self._names: set[str] = set()  # that parts have logged
+        self._has_new_log = False  # the training part in hand has logged a number that none before it has
         self._was_whole = False  # the last check had all of its batch
         self._first_part: set[Hashable] | None = None  # the operations in the loss, of the batch that was checked
 
@@ -129,6 +130,7 @@ class Checker:
 
         `may_stop`: the pass can still be taken back, so that this very batch is checked."""
         found, schedule = self.planner.weighting, self.schedule
+        has_new_log, self._has_new_log = self._has_new_log, False
         if not (self.planner.treatment.part_tokens and found and not found.inexact):
             return
         features, detail = form.of_graph(results), "a batch that was not checked had a new kind of loss"
@@ -140,15 +142,20 @@ class Checker:
         numbers = self._switches.set_by_batch() if self._switches else []
         self._has_written = bool(self._tensors and self._tensors.have_changed())
         has_written = bool(numbers or self._has_written or (self._buffers and self._buffers.have_changed()))
-        if new := features - schedule.known | ({"a write"} if has_written else set()):
-            if may_stop and "redo" in self.status.can and not self.strategy.lockstep:
-                for place, key, value in numbers:
-                    place.put(key, value)
-                self._is_stopped = True
-                raise form.Changed
+        new = features - schedule.known | ({"a write"} if has_written else set())
+        if (new or has_new_log) and may_stop and "redo" in self.status.can and not self.strategy.lockstep:
+            for place, key, value in numbers:
+                place.put(key, value)
+            self._is_stopped = True
+            raise form.Changed
+        if new:
             self._unchecked_form |= new
             if schedule.bring_forward():
                 self.worker.write(Unverified("micro_batch", detail, self.status.step, until_checked=True))
+
+    def note_logged(self, names: set[str]) -> None:
+        """By a part of a training batch, before its backward."""
+        self._has_new_log, self._names = not names <= self._names, self._names | names
 
     def note_names(self, names: set[str], *, may_stop: bool) -> None:
         """Of the numbers that a part of an evaluation has logged. Only a check shows whether they are means."""
@@ -269,8 +276,10 @@ class Checker:
         """Each part runs once, and their sketches are then added up under each rule that is left."""
         piece, earlier = whole.batch, self.planner.weighting
         first, *rest = piece.split(whole.rows, treatment.part_tokens or 1, 1, trim=whole.trims)
-        # The first and the last are as they will be, and those between them run as one.
-        others = [[row for rows in rest[:-1] for row in rows], rest[-1]] if rest else [first[1:]]
+        # The first and the last are as they will be. Those between them run as two, since one would be most of the
+        # batch, and so hide a wrong weight.
+        halves = rest[: len(rest) // 2], rest[len(rest) // 2 : -1]
+        others = [*([row for rows in half for row in rows] for half in halves), rest[-1]] if rest else [first[1:]]
         groups = [rows for rows in (first if rest else first[:1], *others) if rows]
         if (empty := self._empty_row(piece)) is not None:
             groups = [*filter(None, ([row for row in rows if row != empty] for rows in groups)), [empty]]
@@ -295,6 +304,8 @@ class Checker:
         against = self._known_obstacle() or self._traces_of_parts(truth, tried)
         if name := comparison.wrong_number(weights[best], self._tolerance):
             against = against or f"`{name}` cannot be put together from the parts of a batch"
+        if errors[best] <= self._tolerance:
+            against = against or comparison.wrong_term(weights[best])
         return self._agreed(comparison, errors[best], against)
 
     def _known_obstacle(self) -> str | None:
@@ -307,6 +318,8 @@ class Checker:
             return f"each forward changes `{name}`"
         if truth.sandbox.saw_class_weights:  # the classes that count for more may be rare
             return "the loss is a mean that weights the classes"
+        if truth.sandbox.saw_mask_counted and not self.site.evaluating:
+            return "the loss is taken where a random mask says, so the weight of each sample is not known beforehand"
         if truth.used_gradients:
             return "the step's own code works on the gradients, and would do so for each part"
         if truth.sketches[0].is_bent:

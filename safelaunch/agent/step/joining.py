@@ -62,8 +62,8 @@ class Joiner:
         self._logs[name] = self._logs.get(name) or not given or bool(self.learn(name, whole, given, tolerance))
 
     def join_logged(self, name: str, pieces: Sequence[Piece]) -> tuple[Any, bool]:
-        """With whether it is known to be a little off, as the mean of the parts' F1 scores is."""
-        is_off = self._logs.get(name, False)
+        """With whether it may be off, as the mean of the parts' F1 scores is."""
+        is_off = self._logs.get(name, True)
         ways = [_mean] if is_off else [*self._ways.get(name, ()), _mean]
         return next((each for way in ways if (each := _tried(way, pieces)) is not _NOTHING), pieces[-1].value), is_off
 

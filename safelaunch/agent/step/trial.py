@@ -108,7 +108,8 @@ class Trials:
         self._used_gradients = True
 
     def _part(self, part: Part, treatment: Treatment, sandbox: Sandbox, used: UsedWeights) -> Sketch:
-        strategy, sketch = self._strategy, Sketch(part.rows, self._scale, leaves_zeros=self._strategy.sharded)
+        strategy = self._strategy
+        sketch = Sketch(part.rows, self._scale, sandbox.numbers, leaves_zeros=strategy.sharded)
         with torch.no_grad():
             inputs = part.inputs()
         inputs.update(tree_map_only(torch.Tensor, _own_copy, dict(inputs)))

@@ -57,6 +57,9 @@ class Steps:
             with self._recorded(whole, part, results) as made:
                 with clearing.after(is_whole=whole.is_all(part)):
                     result = whole.call(lambda batch: automatic._training_step({**kwargs, "batch": batch}), part)
+                if not backward.state.sketch and part is not whole.whole:
+                    names = {str(key) for key, value in made.items() if _is_logged_mean(key, value)}
+                    self.loop.training.checker.note_logged(names)
                 if result.closure_loss is not None and run_backward and torch.is_grad_enabled():
                     run_backward(result.closure_loss)
                 made.update(result.extra if result.loss is not None else {None: None})

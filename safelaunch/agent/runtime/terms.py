@@ -1,0 +1,92 @@
+"""The terms of a loss, each by itself.
+
+One that is small, or is nought without dropout, hardly shows in a check's gradient. A split may still count it once
+for each part, or divide it by their number.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from safelaunch.agent.runtime import graph
+
+_MOST_TERMS = 64  # a penalty may have one for each weight
+_OFF = 0.25  # with two parts, a term that is counted wrongly is off by a half or more
+_MEAN, _SUM = 1, 2  # as torch numbers its reductions
+
+
+@dataclass
+class Term:
+    """A term is one number that is made of many, and then goes into the loss."""
+
+    name: str
+    count: int  # of those many
+    reduction: int | None
+    value: float
+    factor: float = 0.0  # with which it goes into the loss
+
+    def note_factor(self, given: tuple[Any, ...]) -> None:
+        self.factor += 0 if given[0] is None else float(given[0])
+
+    @property
+    def for_each(self) -> float:
+        """What one of the many counts for."""
+        return self.factor / self.count if self.reduction == _MEAN and self.count else self.factor
+
+
+@contextlib.contextmanager
+def followed(roots: Sequence[torch.Tensor], values: Mapping[int, torch.Tensor]) -> Iterator[list[Term]]:
+    """Around a backward. `values` has the number that each node gave, by the node's place in the sequence."""
+    nodes = sorted(graph.totals([root.grad_fn for root in roots]), key=graph.place_of)
+    known = [node for node in nodes if graph.place_of(node) in values]
+    known = known[: _MOST_TERMS // 2] + known[_MOST_TERMS // 2 :][-_MOST_TERMS // 2 :]
+    terms = [_term(node, float(values[graph.place_of(node)])) for node in known]
+    with contextlib.ExitStack() as stack:
+        for node, term in zip(known, terms):
+            stack.enter_context(node.register_prehook(term.note_factor))
+        yield terms
+
+
+def _term(node: Any, value: float) -> Term:
+    name = node.name().partition("Backward")[0]
+    reduction = {"Mean": _MEAN, "Sum": _SUM}.get(name) or getattr(node, "_saved_reduction", None)
+    return Term(name, graph.values_taken(node), reduction, value)
+
+
+def miscounted(whole: Sequence[Term], parts: Sequence[tuple[float, Sequence[Term]]]) -> str | None:
+    """Says what is wrong, if anything. Each part comes with its weight."""
+    parts = [(weight, terms) for weight, terms in parts if weight]
+    if not parts or any([each.name for each in terms] != [each.name for each in whole] for _, terms in parts):
+        return None
+    for place, term in enumerate(whole):
+        pieces = [(weight, terms[place]) for weight, terms in parts]
+        if not term.factor or not term.count or _adds_up(term, pieces):
+            continue
+        if term.value and all(each.count == term.count and _is_same(each, term) for _, each in pieces):
+            return "a term of the loss that does not depend on the samples would count once for each part"
+        if term.reduction and any(each.count < term.count for _, each in pieces) and _is_scaled(term, pieces):
+            return "the loss adds a sum over the samples to a mean over them"
+    return None
+
+
+def _adds_up(whole: Term, pieces: Sequence[tuple[float, Term]]) -> bool:
+    shares = [weight * each.factor * each.value for weight, each in pieces]
+    true = whole.factor * whole.value
+    return bool(true) and abs(sum(shares) - true) <= _OFF * max(abs(true), sum(map(abs, shares)))
+
+
+def _is_same(first: Term, second: Term) -> bool:
+    return math.isclose(first.value, second.value, rel_tol=1e-4)
+
+
+def _is_scaled(whole: Term, pieces: Sequence[tuple[float, Term]]) -> bool:
+    """This needs no values, which may be nought, or cancel out."""
+    count = sum(each.count for _, each in pieces) or 1
+    usual = sum(weight * each.for_each * each.count for weight, each in pieces) / count
+    return abs(usual - whole.for_each) > _OFF * max(abs(usual), abs(whole.for_each))
