@@ -13,7 +13,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +26,18 @@ from safelaunch.agent.runtime.worker import Worker
 _COMPILERS = ("triton", "torch._", "torch.utils.cpp_extension")  # they fill their caches in a pass
 
 
-def key(forwards: int, path: Any) -> str:
-    """Of a save. The folder may be another in each attempt, as under Hydra."""
-    return f"{forwards}/{os.path.basename(path)}"
+class Keys:
+    """These name the saves of one attempt. Its folder may be another than the last one's, as under Hydra."""
+
+    def __init__(self) -> None:
+        self._forwards, self._paths = 0, list[Path]()
+
+    def of(self, forwards: int, path: Path) -> str:
+        """Files of one name, as in `unet/` and `unet_ema/`, are told apart by their order."""
+        paths = self._paths if forwards == self._forwards else []
+        self._forwards, self._paths = forwards, paths if path in paths else [*paths, path]
+        turn = [each for each in self._paths if each.name == path.name].index(path)
+        return f"{forwards}/{path.name}" + (f"/{turn}" if turn else "")
 
 
 def target_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Path | None:
@@ -52,7 +61,8 @@ class FileGuard:
         self._has_refused = False  # to delete a file, so the script may have been misled about which is the oldest
         self._opened: Any = None
         self._stand_ins: weakref.WeakKeyDictionary[Any, Path] = weakref.WeakKeyDictionary()
-        self._seen: set[str] = set()  # the keys of the script's saves
+        self._keys, self._seen = Keys(), set[str]()  # of the script's saves
+        self._copies: set[Path] = set()  # that this guard has made, which have the time of their originals
         self._at_the_last: Callable[[], None] = nothing
         self._is_saving = False  # by one saver, which may call another
         savers: list[tuple[Any, str]] = [
@@ -89,19 +99,27 @@ class FileGuard:
     def _has_saves_ahead(self) -> bool:
         return any(name.startswith(f"{self.forwards}/") for name in self._earlier.keys() - self._seen)
 
-    def _is_old(self, path: Path | None) -> bool:
+    def left_out(self) -> str | None:
+        """The name of a file that the earlier attempt had saved before this forward, where this one has not."""
+        keys = (each.split("/") for each in self._earlier if each not in self._seen)
+        return next((name for forwards, name, *_ in keys if 0 < int(forwards) < self.forwards), None)
+
+    def _is_old(self, path: Path | None, *, but: Container[Path] = ()) -> bool:
         """It is, or holds, a file of an earlier attempt."""
         if path is None or path.is_symlink():
             return False
         found = path.rglob("*") if path.is_dir() else [path]
-        return any(each.is_file() and each.stat().st_mtime < self._began for each in found)
+        return any(each.is_file() and each.stat().st_mtime < self._began for each in found if each not in but)
+
+    def _stays(self, path: Path | None) -> bool:
+        return self._is_old(path, but=self._copies)
 
     def _save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         target = target_of(args, kwargs)
         if self._is_saving:
             return original(*args, **kwargs)
         if target:
-            self._seen.add(key(self.forwards, target))
+            self._seen.add(self._keys.of(self.forwards, target))
         if self._at_the_last is not nothing and not self._has_saves_ahead():
             self._at_the_last()
             return original(*args, **kwargs)
@@ -111,13 +129,15 @@ class FileGuard:
             target = _path(self._opened.name)
         elif target is None:
             self._lack("the script saves tensors to memory, where they cannot be followed")
-        earlier = _path(self._earlier.get(key(self.forwards, target))) if target else None
+        earlier = _path(self._earlier.get(self._keys.of(self.forwards, target))) if target else None
         with replaced(self, "_is_saving", True):
             original(*args, **kwargs)
         if target and earlier and self._is_old(earlier):
             last = self._last_saved.pop(earlier)  # or the copy could not read it
             shutil.copy2(earlier, target)
             self._last_saved.update(dict.fromkeys((earlier, target), last))
+            self._copies.add(target)
+            self.made_up.discard(target)
         elif target:
             self.made_up.add(target)
         return None
@@ -129,16 +149,19 @@ class FileGuard:
         old, new = _path(source), _path(target)
         if options or not (old and new):
             original(source, target, **options)
-        elif self._is_old(new) and not self._is_old(old):
+        elif self._stays(new) and not self._stays(old):
             shutil.rmtree(old) if old.is_dir() else old.unlink()
-        elif not self._is_old(old):
+        elif not self._stays(old):
             original(source, target)
-            moved = [each for each in self.made_up if each.is_relative_to(old)]
-            self.made_up.update(new / each.relative_to(old) for each in moved)
+            for each in [each for each in self.made_up | self._copies if each.is_relative_to(old)]:
+                moved = new / each.relative_to(old)
+                self._copies.update([moved] if each in self._copies else [])
+                is_wrong = each in self.made_up or self._last_saved.get(each, 0) > self.forwards
+                (self.made_up.add if is_wrong else self.made_up.discard)(moved)
 
     def _delete(self, original: Callable[..., None], path: Any, *args: Any, **options: Any) -> None:
         """What the earlier attempt deleted at this point is gone, so a file of that name is a later one."""
-        if options.get("dir_fd") is not None or not self._is_old(_path(path)):
+        if options.get("dir_fd") is not None or not self._stays(_path(path)):
             original(path, *args, **options)
         else:
             self._has_refused = True
@@ -166,7 +189,7 @@ class FileGuard:
 
         `kept` are those of the earlier attempt's saves that it had not deleted."""
         self.patches.close()
-        left = [path for path in self.made_up if path.exists() and not self._is_old(path)]
+        left = [path for path in self.made_up if path.exists() and not self._stays(path)]
         for path in left:
             path.unlink(missing_ok=True)
         unknown = [path for path in left if not (self._has_refused and path in self._last_saved)]
@@ -185,7 +208,7 @@ class _Sealed(FileGuard):
         if not self._is_old(_path(path)):
             original(path, *args, **options)
 
-    def _is_old(self, path: Path | None) -> bool:
+    def _is_old(self, path: Path | None, *, but: Container[Path] = ()) -> bool:
         return path is not None and threading.get_ident() == self._thread
 
     def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:

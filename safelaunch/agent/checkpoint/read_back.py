@@ -17,6 +17,8 @@ from safelaunch.core import interruptions
 
 # These give the script what a file holds. Any other library reads for itself, as a tracker or a compiler does.
 _READERS = ("codecs", "glob", "gzip", "joblib", "numpy", "omegaconf", "pandas", "pathlib", "torch.serialization")
+_SMALL = 2**16  # bytes; a larger file that the loop writes and reads is taken for a cache
+_NOT_NOTES = ("torch.utils.data.", "torch.serialization")  # they read samples, or what the guard on saves follows
 _APPENDED = "may hold some lines twice"
 
 
@@ -29,7 +31,10 @@ class ReadBack:
         self._newest: tuple[float, str] = (0.0, "")  # of the earlier attempts' files that have been read, with its time
         self._spoilt: dict[str, str] = {}  # by path, what is wrong with it
         self._first_began = 0.0  # the loop in hand
-        self._minds_listings = False  # it has started from step 0 again
+        self._minds_listings = False  # it goes through steps again, whose files are there already
+        self._is_resumed = False
+        self._listing: str | None = None  # what a replay has found of those
+        self._caught_up = 0.0  # when the checkpoint was written that it has arrived at
         self._from_later: set[str] = set()  # read in the loop, though steps that run again have written them
 
     def watch(self) -> None:
@@ -59,7 +64,17 @@ class ReadBack:
             numbered = [each for each in folder.glob("*[0-9]*") if "safelaunch" not in each.name]
         found = (each for each in numbered if not self._worker.folder.root.is_relative_to(each))
         if name := min((each.name for each in found if since < each.lstat().st_mtime < self._until), default=None):
-            self._worker.doubt("resume", f"the script has listed a folder that holds the {name} of the last attempt")
+            self._listing = f"the script has listed a folder that holds the {name} of the last attempt"
+            if not self._is_resumed:
+                self._worker.doubt("resume", self._listing)
+
+    def has_caught_up(self, checkpoint: Path, left_out: str | None) -> None:
+        """A replay has. Its deletions were refused, so a listing has misled it only if it has `left_out` a save."""
+        self._minds_listings = False
+        with interruptions.suppress(OSError):
+            self._caught_up = checkpoint.stat().st_mtime
+        if self._listing and left_out:
+            self._worker.doubt("resume", f"{self._listing}, and has not saved {left_out} where that attempt did")
 
     def _opened(self, path: str, flags: int) -> None:
         if path.startswith(str(self._worker.folder.root)) or ".safelaunch/" in path:
@@ -97,6 +112,9 @@ class ReadBack:
         time = os.stat(path).st_mtime
         if 0 < self._first_began < time and self._is_written_again(time):
             self._from_later.add(path)
+            if time > self._caught_up and _is_a_note(path):
+                name = os.path.basename(path)
+                self._worker.doubt("resume", f"the script has read the {name} that later steps had written")
         if not self._worker.adopted and time < self._until:
             self._newest = max(self._newest, (time, os.path.basename(path)))
 
@@ -105,7 +123,8 @@ class ReadBack:
 
     def loop_begins(self, loop: str, *, is_resumed: bool) -> None:
         (time, name), since = self._newest, first_began(self._worker, loop)
-        self._first_began, self._minds_listings = since, bool(since) and not is_resumed
+        self._first_began, self._is_resumed, self._listing, self._caught_up = since, is_resumed, None, 0
+        self._minds_listings = bool(since) and not (is_resumed and self._worker.adopted)
         if 0 < since < time:
             self._worker.doubt("resume", f"before its training, the script has read the {name} of the last attempt")
 
@@ -118,6 +137,12 @@ def first_began(worker: Worker, loop: str) -> float:
     with interruptions.suppress(OSError):
         return worker.folder.first_start(loop, identity.place()[0]).stat().st_mtime
     return 0.0
+
+
+def _is_a_note(path: str) -> bool:
+    """Such as the best score so far."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return os.path.getsize(path) < _SMALL and not any(name.startswith(_NOT_NOTES) for name in names)
 
 
 def _is_for_the_script() -> bool:

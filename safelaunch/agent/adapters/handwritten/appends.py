@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import gc
 import io
+import itertools
 import os
 import re
 import weakref
@@ -19,7 +20,7 @@ from safelaunch.core import interruptions
 
 
 class _Held(NamedTuple):
-    file: weakref.ref[io.TextIOWrapper]  # a script may rely on its being closed as it is dropped
+    file: weakref.ref[Any]  # a script may rely on its being closed as it is dropped
     path: Path
     text: bytearray
 
@@ -42,8 +43,12 @@ class Appends:
         return file
 
     def _hold(self, file: Any) -> None:
-        raw: Any = getattr(file.buffer, "raw", None) if type(file) is io.TextIOWrapper else None
-        is_a_log = raw is not None and not raw.closed and getattr(raw, "mode", None) == "ab"
+        if type(file) not in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            return
+        raw: Any = getattr(getattr(file, "buffer", file), "raw", None)
+        if raw is None or (raw in self._held and type(file) is not io.TextIOWrapper):
+            return
+        is_a_log = not raw.closed and getattr(raw, "mode", None) in ("ab", "ab+")
         if not (is_a_log and self._has_earlier_lines(path := os.path.abspath(str(raw.name)))):
             return
         held = self._held[raw] = _Held(weakref.ref(file), Path(path), bytearray())
@@ -80,4 +85,11 @@ def _lacking(text: bytes, log: bytes) -> bytes:
     tail = (b"\n" + log)[-len(text) - 1 :]
     starts = (found.end() for found in re.finditer(b"\n", tail))
     there = next((len(tail) - start for start in starts if text.startswith(memoryview(tail)[start:])), 0)
-    return b"" if text in log else text[there:]
+    return b"" if text in log else text[there or _among_others(text, log) :]
+
+
+def _among_others(text: bytes, log: bytes) -> int:
+    """How much of the text is there between the lines of other ranks. A few lines might be those of another fold."""
+    lines, written = text.splitlines(keepends=True), iter(log.splitlines(keepends=True))
+    there = list(itertools.takewhile(lambda line: line in written, lines))
+    return sum(map(len, there)) if 2 * len(there) > len(lines) else 0

@@ -18,6 +18,7 @@ from safelaunch.agent.adapters.handwritten.replay import Replay
 from safelaunch.agent.adapters.handwritten.totals import Place, Totals
 from safelaunch.agent.adapters.handwritten.twins import Twins, version_of
 from safelaunch.agent.checkpoint import loop_state, tensors
+from safelaunch.agent.checkpoint.read_back import read_back_of
 from safelaunch.agent.runtime import anatomy, buffers, modes, operators, peers, rng, tier
 from safelaunch.agent.runtime.patching import nothing
 from safelaunch.agent.step import outputs
@@ -141,6 +142,7 @@ class Arrival:
         for name, tensor in found.items():
             mark = made_up.mark_of(tensor)
             matters = mark and tensor.numel() > 1 and (mark.follows_weights or mark.is_kept_up) and not tensor.grad_fn
+            matters = matters and not (self._saved_in in (AFTER_UPDATE, BEFORE_FORWARD) and self._twins.was_gone(name))
             is_saved = mark and name in twins and (self._saved_in not in mark.stretches or self._is_a_copy(mark))
             is_a_tally = mark and not mark.follows_weights and name in twins and self._saved_in == IN_STEP
             if mark and self._saved_in in mark.stretches and (is_a_tally or (mark.is_carried and not matters)):
@@ -189,6 +191,8 @@ class Arrival:
         if self._has_released:
             return
         self._has_released = True
+        left_out = self._replay.files.left_out() if self.state.is_own else None
+        read_back_of(self.worker).has_caught_up(Path(self.receipt.path), left_out)
         if path := self._replay.files.still_open():
             self._lack(f"the script is in the middle of writing {path.name}")
         if path := self._replay.files.clear_away(self.saved.get("kept", [])):

@@ -50,7 +50,8 @@ class ScriptState:
 
     def __init__(self, course: Course) -> None:
         self._course, self.followers = course, followers.Followers(course.site.strategy)
-        self.saves: dict[str, str] = {}  # the script's own, by `files.key`
+        self.saves: dict[str, str] = {}  # the script's own, by their keys
+        self._keys = files.Keys()
         self._first_batch: str | None = None
         self._registered: Snapshot | None = None
         self._at_failure: dict[str, Any] | None = None  # the followers
@@ -75,7 +76,7 @@ class ScriptState:
         return bool(self._glimpse and self._glimpse.has_changed())
 
     def note_save(self, target: Path) -> None:
-        self.saves[files.key(self._course.forwards, target)] = str(target)
+        self.saves[self._keys.of(self._course.forwards, target)] = str(target)
 
     def files(self) -> list[str]:
         """Those that it has saved and not deleted."""

@@ -98,12 +98,18 @@ class Twins:
                 why = f"the script may have changed `{name.removeprefix('<module>.')}` before it was saved"
                 self._replay.lack(why) if self._replay.state.is_own else self._doubt()
 
+    def _would_be_there(self, tensor: torch.Tensor) -> bool:
+        return self._replay.state.is_own and followers.would_be_saved(tensor, self._values)
+
+    def was_gone(self, name: str) -> bool:
+        """A result was, by the time of the save, as the variable of a function that had returned."""
+        tensor = self.wanted[name]
+        return name not in self._values and _is_a_result(self._made_up.mark_of(tensor)) and self._would_be_there(tensor)
+
     def _is_early(self, name: str, total: torch.Tensor) -> bool:
         mark, twin, version = self._made_up.mark_of(total), self._values.get(name), version_of(total)
-        if mark and twin is None:  # it was gone by then, as a function's variable is
-            return self._replay.state.is_own and followers.would_be_saved(total, self._values)
         if twin is None or not mark:
-            return False
+            return bool(mark) and self._would_be_there(total)
         if version >= 0 and (version or self._versions.get(name)):
             return version != self._versions.get(name, version)
         return (mark.is_carried or mark.is_kept_up) and not twin.any()
