@@ -9,7 +9,7 @@ from safelaunch.core.records import Training
 from tests.recovery.short_scripts import pair
 
 SCRIPT = """
-import csv
+import csv, numpy
 torch.manual_seed(0)
 model = torch.nn.Linear(4, 4)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -34,6 +34,9 @@ for epoch in range(6):
     for name in ("each_epoch", "emptied", "deleted"):
         with Path(name).open("a") as log:
             log.write(f"{epoch} {loss.item()}\\n")
+    for mode in ("a+", "ab"):
+        with open(mode, mode) as log:
+            numpy.savetxt(log, [epoch])
     with open("timed", "a") as log:
         log.write(f"{epoch} at {time.time() if epoch != 3 else 0}\\n")
 """
@@ -46,7 +49,7 @@ def test_a_log_has_each_line_once(jobs, place):
     assert (run.status, run.records(Training)[-1].step, run.report["exact"]) == (0, 8, True), run.said
 
     def logs(folder):
-        names = "buffered", "flushed", "dropped", "each_epoch", "emptied", "deleted", "timed"
+        names = "buffered", "flushed", "dropped", "each_epoch", "emptied", "deleted", "timed", "a+", "ab"
         return {name: re.sub(" at .*", "", (folder / name).read_text()) for name in names}
 
     assert logs(run.folder) == logs(roomy.folder)
@@ -60,6 +63,7 @@ def test_a_log_has_each_line_once(jobs, place):
         (b"epoch\n1\nepoch\n", b"2\n"),
         (b"epoch\n1\nepo", b"ch\n2\n"),
         (b"epoch\n2\nepoch\n3\n", b""),
+        (b"epoch\nof another rank\n2\nof another rank\n", b""),
     ],
 )
 def test_a_line_is_not_left_out_because_an_earlier_fold_has_the_same(log, lacking):

@@ -26,7 +26,7 @@ def here(where, epoch, batch):
         fail()
 def train(epoch):
     global total
-    right, losses = 0, []
+    right, losses, sums = 0, [], torch.zeros(2)
     for batch, (inputs, labels, places) in enumerate(loader):
         here("before", epoch, batch)
         scores = trained(inputs)
@@ -43,7 +43,9 @@ def train(epoch):
             table[places] = each.detach()
         total = total + loss.detach() if habit == "rebound" else total.add_(loss.detach())
         losses.append(total / (batch + 1))
-    return right / 16 + sum(losses)
+        if habit == "vector":
+            sums[0] += loss.detach()
+    return right / 16 + sum(losses) + sums[0]
 for epoch in range(4):
     score = train(epoch)
     history.append(total / 4)
@@ -76,6 +78,7 @@ def assert_identical(run, roomy, resumed_at):
         pytest.param("in_place", "within-2-0", 8, marks=rare),
         pytest.param("in_place", "evaluation-1-2", 8, marks=rare),
         pytest.param("rebound", "evaluation-1-2", 8, marks=rare),
+        pytest.param("vector", "evaluation-1-2", 8, marks=rare),
     ],
 )
 def test_what_is_made_of_a_steps_results_gets_its_own_values(jobs, habit, place, step):

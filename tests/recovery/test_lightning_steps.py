@@ -98,6 +98,18 @@ def test_the_hook_before_the_clearing_spoils_no_split_batch_unnoticed(jobs, habi
     assert fidelity != "verified" or mine.allclose(theirs, atol=1e-6)
 
 
+@rare
+def test_a_number_that_is_logged_now_and_then_is_that_of_the_whole_batch(jobs):
+    logs = """
+        if self.global_step == 6:
+            self.log("count", (rows[:, 0] > 0).sum().float())
+        return self.loss(rows)"""
+    script = HOOKED.replace("\n        return self.loss(rows)", logs).replace("randn(128,", "randn(256,")
+    run, roomy = pair(jobs, MODULE + script, "clears", sets=["ladder=[allocator,micro_batch]"])
+    assert (run.status, run.report["fidelity"], "micro_batch" in run.rungs) == (0, "verified", True), run.output
+    assert ast.literal_eval(result(run))[1] == ast.literal_eval(result(roomy))[1]
+
+
 FETCHING = """
 class Model(Base):
     def training_step(self, dataloader_iter):

@@ -48,7 +48,7 @@ Path("result").write_text(repr((model.weight.tolist(), habit == "log" and Path("
     [
         ("cache", "began again with other samples"),
         pytest.param("best_score", "has read the best.json of the last attempt", marks=rare),
-        pytest.param("history", "has added to the history of the last attempt", marks=rare),
+        pytest.param("history", "has read the history that later steps had written", marks=rare),
         pytest.param("log", "has read log, which may hold some lines twice", marks=rare),
     ],
 )
@@ -74,6 +74,65 @@ def test_chance_and_harmless_files_raise_no_doubt_about_a_restart(jobs, habit):
 def test_draws_that_a_cache_has_spared_are_made_up_for_if_the_first_batch_is_the_same(jobs):
     run, roomy = pair(jobs, BY_HAND, "late_cache", fault="kill")
     assert (run.status, run.report["fidelity"], result(run)) == (0, "identical", result(roomy)), run.said
+
+
+SAVING = """
+import copy, glob, json, shutil
+habit, stamp = sys.argv[1], sys.argv[2]
+out = Path(f"runs/{time.time() if stamp == 'stamped' else 'one'}")
+torch.manual_seed(0)
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def save(state, name):
+    (out / name).parent.mkdir(parents=True, exist_ok=True)
+    torch.save(state, out / name)
+for epoch in range(6):
+    for inputs in torch.utils.data.DataLoader(torch.ones(2, 2, 4), None):
+        loss = model(inputs).square().mean()
+        if epoch == 4:
+            fail()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    score = (5, 3, 4, 4, 4, 4)[epoch]
+    if habit == "folders":
+        save(model.state_dict(), f"{epoch}/model.bin")
+        save({"weight": -model.weight.detach()}, f"{epoch}/negative/model.bin")
+        save(model.state_dict(), "last/model.bin")
+        shutil.rmtree(out / f"{epoch - 2}") if epoch in (2, 3) else None
+    elif habit == "moved":
+        save(model.state_dict(), "model.bin")
+        (out / "model.bin").rename(out / f"{epoch}.bin") if epoch % 2 == 0 else None
+    elif habit == "noted" and score < (json.load(open("best")) if os.path.exists("best") else 9):
+        Path("best").write_text(str(score))
+    elif habit == "named" and score < min((int(each[-5]) for each in glob.glob(f"{out}/*.bin")), default=9):
+        [os.remove(each) for each in glob.glob(f"{out}/*.bin")]
+        save(model.state_dict(), f"{score}.bin")
+saved = {str(each.relative_to(out)): torch.load(each)["weight"].tolist() for each in sorted(out.rglob("*.bin"))}
+Path("result").write_text(repr(saved))
+"""
+
+
+@pytest.mark.parametrize(
+    ("habit", "stamp", "step"),
+    [
+        ("folders", "stamped", 8),
+        pytest.param("folders", "fixed", 8, marks=rare),
+        pytest.param("moved", "fixed", 8, marks=rare),
+        pytest.param("moved", "stamped", 0, marks=rare),
+    ],
+)
+def test_each_saved_file_has_the_weights_that_a_single_run_gives_it(jobs, habit, stamp, step):
+    run, roomy = pair(jobs, SAVING, habit, stamp)
+    assert (run.status, run.report["exact"], run.records(Training)[-1].step) == (0, True, step), run.said
+    assert result(run) == result(roomy)
+
+
+@rare
+@pytest.mark.parametrize(("habit", "why"), [("noted", "has read the best"), ("named", "has not saved 5.bin")])
+def test_a_replay_that_finds_a_later_best_score_on_disk_is_not_called_exact(jobs, habit, why):
+    run, _ = pair(jobs, SAVING, habit, "fixed")
+    assert (run.status, run.report["fidelity"]) == (0, "unverified") and why in run.said, run.said
 
 
 TRAINER = """

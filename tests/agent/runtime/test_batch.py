@@ -37,6 +37,13 @@ def test_padding_on_the_right_is_trimmed_but_not_where_it_has_labels_or_lies_on_
     assert Batch(text([9, 3], left=True)).ends == [9, 9]
 
 
+def test_a_second_text_of_the_same_width_is_not_taken_for_padding():
+    inputs, pad = text([9, 3, 4]), 1
+    targets = torch.tensor([[5, 6, pad, *[pad] * 6], [5, 6, 7, 8, 9, pad, *[pad] * 3], list(range(2, 11))])
+    assert Batch({**inputs, "target_ids": targets}).ends == [9, 6, 9]
+    assert Batch({**inputs, "position_ids": torch.arange(9).expand(3, 9)}).ends == [9, 3, 4]
+
+
 def test_a_cut_keeps_ids_masks_and_labels_together_and_leaves_each_row_a_label():
     source = random.Random(1)
     for _ in range(100):

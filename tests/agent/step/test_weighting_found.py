@@ -77,7 +77,8 @@ def test_an_input_that_happens_to_be_as_long_as_the_text_is_not_trimmed_with_it(
 
     def given(length):
         text = batch((length, 12, 20, 7, 22, 9)).inputs
-        return Batch({"input_ids": text["a"][:, :length], "attention_mask": text["c"][:, :length], "title": text["a"]})
+        title = text["a"] * (torch.arange(40) < 5)  # its mean is also over the padding
+        return Batch({"input_ids": text["a"][:, :length], "attention_mask": text["c"][:, :length], "title": title})
 
     bench = bench_of(loss)
     assert all(bench.treat(given(30)) for _ in range(4)) and bench.planner.weighting.trims
