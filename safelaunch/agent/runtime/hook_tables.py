@@ -22,7 +22,7 @@ class HookTables:
     """Those of a library that wraps, shards or moves the model are left alone, as its own flags are."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
-        self.modules, self._attributes = modules, list(map(vars, modules))
+        self.modules, self._attributes = modules, [each.__dict__ for each in modules]
         hooked = (each for each in modules if any(map(vars(each).get, _TABLES)))
         self._then = {id(each): list(map(dict, _tables(each))) for each in hooked}
 
