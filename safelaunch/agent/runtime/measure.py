@@ -19,6 +19,7 @@ from safelaunch.core.allocator import asks_for_expandable
 from safelaunch.core.memory import Appetite, Footprint
 
 LOGIT_BYTES = 14  # the logits in half or full precision, their log-softmax, and the gradients of both
+_MOST_TIMES_THE_ROOM = 6  # that a batch is guessed to need, where nothing of it could be weighed
 
 Hooks = contextlib.AbstractContextManager[Any]
 
@@ -130,7 +131,7 @@ class ActivationMeter:
     @contextlib.contextmanager
     def weighing(self, tokens: int, length: int) -> Iterator[None]:
         """Attention can grow faster than the length, so a much longer batch is weighed again, even if it fails."""
-        self.length = length
+        self.length, room = length, self._first.read().free
         before: dict[nn.Module, int] = {}
         kept: dict[nn.Module, int] = {}
         inputs: dict[nn.Module, int] = {}
@@ -161,6 +162,13 @@ class ActivationMeter:
             if kept and max(kept.values()) > 0:
                 guessed = replace(self.appetite, block=min(self.appetite.block, max(guesses)))
                 self.appetite = guessed.learned(kept.values(), inputs.values(), len(self._weighed), tokens)
+            elif guesses and min(guesses) < math.inf and not (kept or self.blocks or self.appetite.measured):
+                self._hold_guess_to(_MOST_TIMES_THE_ROOM * room / tokens)
+
+    def _hold_guess_to(self, most: float) -> None:
+        """A model without repeated blocks has failed, on inputs that are not text. Its layers' sizes say little."""
+        known, share = self.appetite, min(1.0, most / max(1.0, self.appetite.activations))
+        self.appetite = Appetite(known.activations * share, known.block * share, known.boundaries * share, known.logits)
 
     def _guess(self, block: nn.Module, args: tuple[Any, ...], tokens: int) -> float:
         """What a block that recomputes takes for a token. Outside text, one of its vectors stands for many tokens."""
