@@ -5,6 +5,7 @@ Each way to count the rows' entries in one of the inputs is a rule. A check stri
 
 from __future__ import annotations
 
+import array
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import field
@@ -22,6 +23,18 @@ _AT_ONCE = 2**20  # values
 _WINDOWS = ((0, None), (1, None), (0, -1))  # a language model shifts its labels, or a mask, by one
 
 
+class Counts:
+    """These are a rule's counts for the rows of one batch. A batch of rays or of table rows has very many."""
+
+    def __init__(self, values: list[float]) -> None:
+        self.total, self._first = sum(values), values[0]
+        self.first_empty = values.index(0) if 0 in values else None
+        self._uneven = None if values.count(self._first) == len(values) else array.array("d", values)
+
+    def of(self, rows: Sequence[int]) -> float:
+        return self._first * len(rows) if self._uneven is None else sum(map(self._uneven.__getitem__, rows))
+
+
 class Rule(NamedTuple):
     """A rule counts each row's entries in one input. Without an input, each row counts for one."""
 
@@ -31,26 +44,29 @@ class Rule(NamedTuple):
     is_mean: bool = True
     is_clamped: bool = False  # as in `sum / positives.clamp(min=1)`, where rows without any still have a loss
 
-    def counts(self, batch: Batch) -> list[float]:
+    def counts(self, batch: Batch) -> Counts:
         if (counts := batch.counts.get(self)) is None:
-            tensor = dict(_inputs(batch)).get(self.input) if self.input else None
-            totals = [1.0] * batch.rows if tensor is None else self._totals(tensor)
-            counts = batch.counts[self] = [sum(totals[row :: batch.rows]) for row in range(batch.rows)]
+            tensor, rows = dict(_inputs(batch)).get(self.input) if self.input else None, batch.rows
+            totals = [1.0] * rows if tensor is None else self._totals(tensor)
+            totals = totals if len(totals) == rows else [sum(totals[row::rows]) for row in range(rows)]
+            counts = batch.counts[self] = Counts(totals)
         return counts
 
     def _totals(self, tensor: torch.Tensor) -> list[float]:
         """A few lines at a time, since a sum over a mask takes a copy of it in 64 bits."""
         lines = tensor if tensor.ndim > 1 else tensor[:, None]
         lines = lines if self.window == _WINDOWS[0] else lines[:, slice(*self.window)]
-        if self.without is not None:
-            lines = lines.isfinite() if self.without == math.inf else lines != self.without
         step, within = max(1, _AT_ONCE * len(lines) // max(1, lines.numel())), tuple(range(1, lines.ndim))
-        pieces = lines.split(step) if step < len(lines) else [lines]
-        return [total for each in pieces for total in each.sum(within, dtype=torch.float64).tolist()]
+        totals: list[float] = []
+        for each in lines.split(step) if step < len(lines) else [lines]:
+            if self.without is not None:
+                each = each.isfinite() if self.without == math.inf else each != self.without
+            totals += each.sum(within, dtype=torch.float64).tolist()
+        return totals
 
     def of(self, batch: Batch, rows: Sequence[int]) -> float:
         counts = self.counts(batch)
-        own, total = sum(counts[row] for row in rows), sum(counts)
+        own, total = counts.of(rows), counts.total
         if self.is_clamped:
             own, total = own or 1, total or 1
         return 1.0 if not self.is_mean else own / total if total else len(rows) / batch.rows
@@ -70,8 +86,7 @@ class Weighting:
 
     def empty_row(self, batch: Batch) -> int | None:
         """One in which the rule counts nothing. Only a check of such a row can show whether it has a loss."""
-        counts = self.rule.counts(batch)
-        return counts.index(0) if self.rule.is_mean and 0 in counts else None
+        return self.rule.counts(batch).first_empty if self.rule.is_mean else None
 
     @property
     def is_uneven(self) -> bool:

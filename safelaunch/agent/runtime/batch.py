@@ -35,7 +35,7 @@ class Batch:
         self.length = others[0] if self.is_text else math.prod(others)
         self.rows = max(1, self.height // group)
         self.shape = Shape(self.rows, self.length * group)
-        self.counts: dict[Any, list[float]] = {}  # for each row, by the rule of weighting that has counted them
+        self.counts: dict[Any, Any] = {}  # for each row, by the rule of weighting that has counted them
 
     @property
     def counted_shape(self) -> Shape:

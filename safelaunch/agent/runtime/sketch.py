@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from safelaunch.agent.runtime import anatomy, graph, terms
+from safelaunch.agent.runtime import anatomy, graph, terms, tier
 
 _WIDTH, _DIRECTIONS = 1024, 8
 _MOST_UNSEEN = 2**15  # values; the projection of more may need room that only spill can make
@@ -29,6 +29,7 @@ class Sketch:
 
         `leaves_zeros`: a sharding library waits for a gradient, and is given one that adds nothing."""
         self.rows, self.scale, self.loss, self.backwards = rows, scale, 0.0, 0
+        self.has_own_loss = True  # or else it is made up for the trial, and the script's is of the joined outputs
         self.is_bent = False  # the loss is not linear in the rows' losses
         self.gradients: dict[int, torch.Tensor] = {}
         self.outputs: list[torch.Tensor | None] = []
@@ -71,7 +72,7 @@ class Sketch:
         for tensor in tensors:
             if tensor is not None and len(tensor) != len(self.rows):
                 raise TypeError("an output of the model does not have one row for each sample")
-            self.outputs.append(None if tensor is None else torch.stack(list(map(_projected, tensor.detach()))).cpu())
+            self.outputs.append(None if tensor is None else _each_projected(tensor.detach()).cpu())
 
 
 class Comparison:
@@ -132,6 +133,16 @@ def _stacked(sketch: Sketch, keys: Sequence[int]) -> torch.Tensor:
     for line, key in zip(stack, keys):
         line.copy_(sketch.gradients.get(key, line))
     return stack
+
+
+def _each_projected(rows: torch.Tensor) -> torch.Tensor:
+    """Narrow rows go together, since there may be very many."""
+    width = math.prod(rows.shape[1:])
+    if not (tier.is_plain(rows) and 0 < width <= _WIDTH) or rows.is_complex():
+        return torch.stack(list(map(_projected, rows)))
+    across = _directions(_WIDTH)[:width].to(rows.device)
+    with torch.autocast(rows.device.type, enabled=False):
+        return torch.cat([each.flatten(1).float() @ across for each in rows[..., None].split(_WIDTH)])
 
 
 def _projected(tensor: torch.Tensor) -> torch.Tensor:

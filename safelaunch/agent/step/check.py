@@ -55,6 +55,7 @@ class Checker:
         self._with_empty_row: set[Hashable] = set()  # the rules under which a check has had such a row
         self._names: set[str] = set()  # that parts have logged
         self._has_new_log = False  # the training part in hand has logged a number that none before it has
+        self._has_own_loss = True  # in the last check; or else that has shown nothing of the weighting
         self._was_whole = False  # the last check had all of its batch
         self._first_part: set[Hashable] | None = None  # the operations in the loss, of the batch that was checked
 
@@ -274,7 +275,7 @@ class Checker:
 
     def _in_parts(self, trials: Trials, whole: Part, treatment: Treatment, truth: Outcome) -> _Verdict:
         """Each part runs once, and their sketches are then added up under each rule that is left."""
-        piece, earlier = whole.batch, self.planner.weighting
+        piece, earlier = whole.batch, self.planner.weighting if self._has_own_loss else None
         first, *rest = piece.split(whole.rows, treatment.part_tokens or 1, 1, trim=whole.trims)
         # The first and the last are as they will be. Those between them run as two, since one would be most of the
         # batch, and so hide a wrong weight.
@@ -287,7 +288,8 @@ class Checker:
         parts += [replace(parts[-1], is_filler=True)] * (int(self.strategy.agree([len(parts)])[0]) - len(parts))
         tried = trials.run(parts, treatment)
         comparison = Comparison(truth.sketches[0], tried.sketches, self._tolerance)
-        rules = weighting.rules(piece, truth.sandbox.special)
+        self._has_own_loss = truth.sketches[0].has_own_loss
+        rules = weighting.rules(piece, truth.sandbox.special) if self._has_own_loss else [weighting.Rule()]
         if earlier and all(rule._replace(is_clamped=False) in rules for rule in (earlier.rule, *earlier.rivals)):
             rules = [earlier.rule, *earlier.rivals]
         rules += [rule._replace(is_clamped=True) for rule in rules if empty is not None and rule.input]

@@ -161,6 +161,7 @@ class Interceptor:
         found = [leaf for leaf in output if isinstance(leaf, torch.Tensor)]
         self._has_loss = any(map(outputs.is_scalar, found))
         if sketch := backward.state.sketch:
+            sketch.has_own_loss = self._has_loss
             is_text, scalars = Batch(inputs).is_text, [each.detach() for each in found if outputs.is_scalar(each)]
             count = sum(not (leaf is None or outputs.is_cache(leaf)) for leaf in output)  # a split drops the cache
             sketch.numbers["a list in the model's output"] = count, "max"

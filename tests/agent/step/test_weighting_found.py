@@ -1,8 +1,11 @@
 """How the check finds out what each row counts for in the loss."""
 
+import tracemalloc
+
 import pytest
 import torch
 
+from safelaunch.agent.remedies import weighting
 from safelaunch.agent.runtime.batch import Batch
 from safelaunch.core.records import Checked
 from tests.agent.step.bench import batch, counted, mean
@@ -102,3 +105,12 @@ def test_class_weights_rule_out_a_split_before_the_rare_class_has_come(bench_of,
         return torch.nn.functional.cross_entropy(logits, inputs["a"][:, 0], weights)
 
     assert bench_of(loss).treat() == is_split
+
+
+def test_the_counts_of_very_many_rows_that_are_alike_take_no_room():
+    rows = Batch({"rays": torch.ones(50_000, 3), "labels": torch.arange(50_000) % 4})
+    tracemalloc.start()
+    shares = {rule.of(rows, range(5_000)) for rule in weighting.rules(rows, ()) if rule.is_mean}
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert shares == {0.1} and held < 2**21
