@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from safelaunch.agent.runtime import graph, operators, tier
 
 _COMPARISONS = {torch.ops.aten.ne.Scalar, torch.ops.aten.eq.Scalar}
-_PICKING = {torch.ops.aten.index.Tensor, torch.ops.aten.masked_select.default, torch.ops.aten.nonzero.default}
+_PICKING = {torch.ops.aten.index, torch.ops.aten.masked_select, torch.ops.aten.nonzero}
+_COUNTING = {torch.ops.aten.sum, torch.ops.aten.mean, torch.ops.aten.count_nonzero}
 _CROSS_ENTROPIES, _MEAN = {torch.ops.aten.nll_loss_forward.default, torch.ops.aten.nll_loss2d_forward.default}, 1
 
 
@@ -26,11 +27,12 @@ class Sandbox(TorchDispatchMode):
     def __init__(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         """`tensors` are the job's, with their names."""
         super().__init__()
-        self.saw_half = self.saw_dropout_on_host = self.saw_class_weights = self.saw_mask_counted = False
+        self.halves: set[torch.dtype] = set()  # the types of half precision that results have had
+        self.saw_dropout_on_host = self.saw_class_weights = self.saw_mask_counted = False
         self.numbers: dict[int, torch.Tensor] = {}  # the results that are one number, by the place of their nodes
         self._masks: weakref.WeakSet[Any] = (
             weakref.WeakSet()
-        )  # storages with a full mask, or what is made of those alone
+        )  # storages of full masks, and of the masks and labels made of them
         self.special: set[int] = set()  # the labels that the pass ignores, or compares with
         self.writes: Counter[str] = Counter()
         named = list(tensors)
@@ -60,7 +62,8 @@ class Sandbox(TorchDispatchMode):
                 self.writes[name] += 1
                 self._before.append((tensor, tensor.to("cpu", copy=True)))
         result = operation(*args, **kwargs)
-        self.saw_half |= getattr(result, "dtype", None) in (torch.float16, torch.bfloat16)
+        if (dtype := getattr(result, "dtype", None)) in (torch.float16, torch.bfloat16):
+            self.halves.add(dtype)
         first = result[0] if type(result) is tuple and result else result
         if type(first) is torch.Tensor and not first.ndim and first.is_floating_point() and torch.is_grad_enabled():
             self.numbers.setdefault(graph.nodes_made() - 1, first.clone())
@@ -74,11 +77,11 @@ class Sandbox(TorchDispatchMode):
         masks = [each for each in given if each.untyped_storage() in self._masks]
         if not masks:
             return
-        is_alone = len(masks) == len(given)
-        is_reduced = result.numel() < masks[0].numel() and not getattr(operation, "is_view", False)
-        is_picking = operation in _PICKING or not (is_alone or result.is_floating_point())
-        self.saw_mask_counted |= (is_alone and is_reduced) or is_picking
-        if is_alone:
+        kind = getattr(operation, "overloadpacket", None)
+        is_counted = kind in _COUNTING and result.numel() == 1
+        is_picking = kind in _PICKING and any(each.dtype == torch.bool for each in masks)
+        self.saw_mask_counted |= is_counted or is_picking or operation in _CROSS_ENTROPIES
+        if len(masks) == len(given) or not result.is_floating_point():
             self._masks.add(result.untyped_storage())
         else:
             self._masks.discard(result.untyped_storage())

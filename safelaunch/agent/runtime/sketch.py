@@ -29,6 +29,7 @@ class Sketch:
 
         `leaves_zeros`: a sharding library waits for a gradient, and is given one that adds nothing."""
         self.rows, self.scale, self.loss, self.backwards = rows, scale, 0.0, 0
+        self.share = 1.0  # a further factor, as a part has its weight; it is taken out of the gradients again
         self.has_own_loss = True  # or else it is made up for the trial, and the script's is of the joined outputs
         self.is_bent = False  # the loss is not linear in the rows' losses
         self.gradients: dict[int, torch.Tensor] = {}
@@ -57,7 +58,8 @@ class Sketch:
             self.terms += [] if is_inner else stack.enter_context(terms.followed(roots, self._values))
             for node in nodes:
                 stack.enter_context(node.register_prehook(functools.partial(self._take, node.variable)))
-            yield roots if is_inner or self.scale == 1 else [root * self.scale for root in roots]
+            factor = self.scale * self.share
+            yield roots if is_inner or factor == 1 else [root * factor for root in roots]
 
     def has_overflowed(self) -> bool:
         return math.isfinite(self.loss) and not math.isfinite(sum(float(g.sum()) for g in self.gradients.values()))
@@ -107,7 +109,9 @@ class Comparison:
         return abs(loss - self._truth.loss) / max(abs(self._truth.loss), _LEAST_LOSS)
 
     def wrong_term(self, weights: Sequence[float]) -> str | None:
-        return terms.miscounted(self._truth.terms, [(w, part.terms) for w, part in zip(weights, self._parts)])
+        return terms.miscounted(
+            self._truth.terms, [(w / part.share, part.terms) for w, part in zip(weights, self._parts)]
+        )
 
     def wrong_number(self, weights: Sequence[float], tolerance: float) -> str | None:
         """One that the parts do not add up to. The joiner learns what it can, also for a split that is lossy."""
@@ -132,7 +136,7 @@ def _stacked(sketch: Sketch, keys: Sequence[int]) -> torch.Tensor:
     stack = torch.zeros(len(keys), _DIRECTIONS, dtype=torch.float64, device="cpu")
     for line, key in zip(stack, keys):
         line.copy_(sketch.gradients.get(key, line))
-    return stack
+    return stack / sketch.share
 
 
 def _each_projected(rows: torch.Tensor) -> torch.Tensor:

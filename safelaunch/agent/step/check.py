@@ -255,7 +255,7 @@ class Checker:
         planner, strategy, whole = self.planner, self.strategy, Part(piece, range(piece.rows))
         treatment = replace(planner.treatment, max_length=None)
         truth = trials.truth(whole, Treatment(switches=treatment.switches & {"allocator"}))
-        is_coarse = truth.sandbox.saw_half or device.uses_tf32(strategy.model, strategy.memory.name)
+        is_coarse = bool(truth.sandbox.halves) or device.uses_tf32(strategy.model, strategy.memory.name)
         self._tolerance = checking.COARSE if is_coarse else checking.FINE
         if not treatment.part_tokens:
             tried = trials.run([whole], treatment)

@@ -25,6 +25,9 @@ from safelaunch.agent.step.used_weights import UsedWeights
 from safelaunch.core.rungs import Treatment
 
 DRAWS = "Python's or NumPy's random generator"
+# A part's backward gets such a factor, as it gets its weight in a split. One that ignores it then stands out, as where
+# experts add their balance loss in backward. A power of two changes no rounding, but gradients in fp16 might vanish.
+_SHARE, _SHARE_IN_FP16 = 2.0**-12, 2.0**-3
 _SCALES = (1.0, 2.0**-6, 2.0**-12, 2.0**-18)  # a loss scaler begins at 2**16, or higher
 
 
@@ -55,6 +58,7 @@ class Trials:
 
     def __init__(self, runner: Runner, loss_of: LossOf) -> None:
         self._runner, self._site, self._loss_of, self._strategy = runner, runner.site, loss_of, runner.site.strategy
+        self._share = 1.0
         self._scale, self._used_gradients, self._wrote_to_batch = _SCALES[0], False, False
 
     @contextlib.contextmanager
@@ -80,6 +84,7 @@ class Trials:
             outcome = self.run([whole], treatment)
             if not self._strategy.agree([outcome.sketches[0].has_overflowed()])[0]:
                 break
+        self._share = _SHARE_IN_FP16 if torch.float16 in outcome.sandbox.halves else _SHARE
         return outcome
 
     def run(self, parts: Sequence[Part], treatment: Treatment) -> Outcome:
@@ -110,6 +115,7 @@ class Trials:
     def _part(self, part: Part, treatment: Treatment, sandbox: Sandbox, used: UsedWeights) -> Sketch:
         strategy = self._strategy
         sketch = Sketch(part.rows, self._scale, sandbox.numbers, leaves_zeros=strategy.sharded)
+        sketch.share = self._share if treatment.part_tokens else 1.0
         with torch.no_grad():
             inputs = part.inputs()
         inputs.update(tree_map_only(torch.Tensor, _own_copy, dict(inputs)))

@@ -31,7 +31,30 @@ def masked(model, inputs, pick):
     return pick(losses, torch.empty_like(losses).bernoulli_(0.3))
 
 
+class Balanced(torch.autograd.Function):
+    """As DeepSeek's experts add their balance loss."""
+
+    @staticmethod
+    def forward(context, values, balance):
+        return values.clone()
+
+    @staticmethod
+    def backward(context, given):
+        return given, torch.ones(())
+
+
+def with_balance(model, inputs):
+    return Balanced.apply(model(inputs), 1e-5 * model.embed(inputs["a"]).square().mean()).mean()
+
+
+def without_some(inputs, name, value):
+    dropped = torch.empty(inputs[name].shape).bernoulli_(0.9).logical_not()
+    return {**inputs, name: inputs[name].masked_fill(dropped, value)}
+
+
 WRONG = {
+    "a loss that backward adds": (with_balance, "away from that of the whole batch"),
+    "labels that a mask picks": (lambda m, i: mean(m, without_some(i, "b", -100)), "a random mask"),
     "R-Drop's sum": (lambda m, i: mean(m, i) + mse_loss(*two_passes(m, i), reduction="sum"), "a sum over the samples"),
     "a mean beside a sum": (lambda m, i: summed(m, i) + mse_loss(*two_passes(m, i)), "a sum over the samples"),
     "a small sum": (lambda m, i: mean(m, i) + 1e-9 * m.embed(i["a"]).square().sum(), "a sum over the samples"),
@@ -40,6 +63,7 @@ WRONG = {
     "a mask that picks": (lambda m, i: masked(m, i, lambda x, mask: x[mask.bool()].mean()), "a random mask"),
 }
 RIGHT = {
+    "words that are dropped": lambda m, i: mean(m, without_some(i, "a", 1)),
     "R-Drop's mean": lambda m, i: mean(m, i) + mse_loss(*two_passes(m, i)),
     "two sums": lambda m, i: summed(m, i) + mse_loss(*two_passes(m, i), reduction="sum"),
     "a penalty beside a mean": lambda m, i: mean(m, i) + penalty(m),
