@@ -25,6 +25,7 @@ from safelaunch.core.rungs import Capability
 ADAPTERS: tuple[tuple[str, str, str, Capability], ...] = (
     ("torch", "adapters.limits", "torch", "memory_limit"),
     ("torch", "adapters.pytorch", "torch", "following"),
+    ("safetensors.torch", "adapters.safe_saves", "torch", "resume"),
     ("transformers.trainer", "adapters.trainer", "transformers", "following"),
     ("transformers.modeling_utils", "adapters.pretrained", "pretrained", "load_in_turn"),
     ("transformers.generation.utils", "adapters.generation", "generation", "generation"),

@@ -77,7 +77,7 @@ def test_draws_that_a_cache_has_spared_are_made_up_for_if_the_first_batch_is_the
 
 
 SAVING = """
-import copy, glob, json, shutil
+import glob, json, shutil, safetensors.torch
 habit, stamp = sys.argv[1], sys.argv[2]
 out = Path(f"runs/{time.time() if stamp == 'stamped' else 'one'}")
 torch.manual_seed(0)
@@ -103,13 +103,26 @@ for epoch in range(6):
     elif habit == "moved":
         save(model.state_dict(), "model.bin")
         (out / "model.bin").rename(out / f"{epoch}.bin") if epoch % 2 == 0 else None
+    elif habit == "linked":
+        save(model.state_dict(), "partial")
+        (out / "last.bin").unlink(missing_ok=True)
+        (out / "partial").rename(out / "last.bin")
+        os.link(out / "last.bin", out / f"{epoch}.bin")
+        (out / f"{epoch - 3}.bin").unlink() if epoch in (3, 4) else None
+    elif habit == "command":
+        save(model.state_dict(), "last.bin")
+        os.system(f"cp {out}/last.bin {out}/best.bin") if epoch < 2 else None
+    elif habit == "safetensors":
+        (out / f"{epoch}").mkdir(parents=True, exist_ok=True)
+        safetensors.torch.save_file(model.state_dict(), out / f"{epoch}/model.safetensors")
     elif habit == "noted" and score < (json.load(open("best")) if os.path.exists("best") else 9):
         Path("best").write_text(str(score))
     elif habit == "named" and score < min((int(each[-5]) for each in glob.glob(f"{out}/*.bin")), default=9):
         [os.remove(each) for each in glob.glob(f"{out}/*.bin")]
         save(model.state_dict(), f"{score}.bin")
 saved = {str(each.relative_to(out)): torch.load(each)["weight"].tolist() for each in sorted(out.rglob("*.bin"))}
-Path("result").write_text(repr(saved))
+others = [safetensors.torch.load_file(each)["weight"].tolist() for each in sorted(out.rglob("*.safetensors"))]
+Path("result").write_text(repr((saved, others)))
 """
 
 
@@ -119,13 +132,24 @@ Path("result").write_text(repr(saved))
         ("folders", "stamped", 8),
         pytest.param("folders", "fixed", 8, marks=rare),
         pytest.param("moved", "fixed", 8, marks=rare),
-        pytest.param("moved", "stamped", 0, marks=rare),
+        pytest.param("moved", "stamped", 8, marks=rare),
+        ("linked", "stamped", 8),
+        pytest.param("linked", "fixed", 8, marks=rare),
+        pytest.param("command", "fixed", 8, marks=rare),
+        pytest.param("command", "stamped", 0, marks=rare),
+        pytest.param("safetensors", "stamped", 8, marks=rare),
     ],
 )
 def test_each_saved_file_has_the_weights_that_a_single_run_gives_it(jobs, habit, stamp, step):
     run, roomy = pair(jobs, SAVING, habit, stamp)
     assert (run.status, run.report["exact"], run.records(Training)[-1].step) == (0, True, step), run.said
     assert result(run) == result(roomy)
+
+
+@rare
+def test_a_restart_may_link_its_checkpoints_to_where_the_first_attempt_did(jobs):
+    run, roomy = pair(jobs, SAVING, "linked", "fixed", fault="kill")
+    assert (run.status, run.records(Training)[-1].step, result(run)) == (0, 0, result(roomy)), run.output
 
 
 @rare

@@ -7,6 +7,7 @@ import contextlib
 import importlib.util
 import io
 import itertools
+import math
 import os
 import shutil
 import sys
@@ -52,9 +53,15 @@ def _path(name: Any) -> Path | None:
 class FileGuard:
     """The script does to its files what it did before. One that is there stays, and one that has moved is copied."""
 
-    def __init__(self, earlier: Mapping[str, str], began: float, lack: Callable[[str], None]) -> None:
-        """`earlier` has the path of each of the earlier attempt's saves, and `began` is when this attempt did."""
-        self._earlier, self._began, self._lack = earlier, began, lack
+    def __init__(
+        self, earlier: Mapping[str, str], began: float, lack: Callable[[str], None], *, since: float = math.inf
+    ) -> None:
+        """`earlier` has the path of each of the earlier attempt's saves, and `began` is when this attempt did.
+
+        The files that were written between `since` and then may be from later steps."""
+        self._earlier, self._began, self._lack, self._since = earlier, began, lack, since
+        self._folders: dict[Path, Path] = {}  # of this attempt, each with the earlier one's
+        self._targets: set[Path] = set()  # to which the script has saved, or has moved a save
         self.forwards, self.patches = 0, contextlib.ExitStack()
         self._last_saved = {Path(path): int(name.partition("/")[0]) for name, path in earlier.items()}
         self.made_up: set[Path] = set()
@@ -120,10 +127,11 @@ class FileGuard:
             return original(*args, **kwargs)
         if target:
             self._seen.add(self._keys.of(self.forwards, target))
+            self._targets.add(target)
         if self._at_the_last is not nothing and not self._has_saves_ahead():
             self._at_the_last()
             return original(*args, **kwargs)
-        if target and self._is_old(target):
+        if target and self._is_old(target) and target not in self.made_up:
             return own_folders.show(target)
         if target is None and self._opened and not self._opened.closed:  # a tensor is being pickled
             target = _path(self._opened.name)
@@ -132,9 +140,12 @@ class FileGuard:
         earlier = _path(self._earlier.get(self._keys.of(self.forwards, target))) if target else None
         with replaced(self, "_is_saving", True):
             original(*args, **kwargs)
+        if target and earlier and target != earlier:
+            self._folders.update([_where_they_part(target, earlier)])
         if target and earlier and self._is_old(earlier):
             last = self._last_saved.pop(earlier)  # or the copy could not read it
-            shutil.copy2(earlier, target)
+            with replaced(self, "_is_saving", True):
+                shutil.copy2(earlier, target)
             self._last_saved.update(dict.fromkeys((earlier, target), last))
             self._copies.add(target)
             self.made_up.discard(target)
@@ -143,10 +154,36 @@ class FileGuard:
         return None
 
     def _copy(self, original: Callable[..., Any], source: Any, target: Any, **options: Any) -> Any:
-        return target if self._is_old(_path(target)) else original(source, target, **options)
+        """An empty file stands in for the copy of one that may hold other weights than it did at this step."""
+        old, new = _path(source), _path(target)
+        if self._stays(new):
+            return target
+        if self._is_saving or not (old and new) or options.get("src_dir_fd") or options.get("dst_dir_fd"):
+            return original(source, target, **options)
+        self._copies.add(new)
+        if not self._may_be_wrong(old):
+            self.made_up.discard(new)
+            return original(source, target, **options)
+        new.unlink(missing_ok=True)
+        new.touch()
+        self.made_up.add(new)
+        return target
+
+    def _may_be_wrong(self, path: Path) -> bool:
+        if path in self.made_up or path in self._last_saved:
+            return path in self.made_up or self._last_saved[path] > self.forwards
+        return path.is_file() and self._since <= path.stat().st_mtime < self._began
+
+    def is_done_already(self, names: Callable[[Path], bool]) -> bool:
+        """A command that `names` one of the script's saves is, unless that save is in a new folder."""
+        named = sorted(filter(names, {*self._targets, *self._last_saved}))
+        if named and not any(map(self._stays, named)):
+            self._lack(f"the script gives {named[0].name} to another program")
+        return bool(named)
 
     def _rename(self, original: Callable[..., None], source: Any, target: Any, **options: Any) -> None:
         old, new = _path(source), _path(target)
+        self._targets.update([new] if new and old in self._targets else [])
         if options or not (old and new):
             original(source, target, **options)
         elif self._stays(new) and not self._stays(old):
@@ -184,16 +221,33 @@ class FileGuard:
         self._opened = None
         return next((path for file, path in list(self._stand_ins.items()) if not file.closed), None)
 
-    def clear_away(self, kept: list[str]) -> Path | None:
+    def clear_away(self, kept: list[str], until: float = 0) -> Path | None:
         """Ends the guard, and deletes the files with untrained weights. Returns one whose true form is lacking.
 
-        `kept` are those of the earlier attempt's saves that it had not deleted."""
+        `kept` are those of the earlier attempt's saves that it had not deleted. Its files from before `until` take the
+        place of those in a new folder."""
         self.patches.close()
         left = [path for path in self.made_up if path.exists() and not self._stays(path)]
         for path in left:
             path.unlink(missing_ok=True)
+        left = [path for path in left if not self._bring_along(path, until)]
         unknown = [path for path in left if not (self._has_refused and path in self._last_saved)]
         return next(iter([*unknown, *(Path(each) for each in kept if not self._is_old(Path(each)))]), None)
+
+    def _bring_along(self, path: Path, until: float) -> bool:
+        for new, old in self._folders.items():
+            earlier = old / path.relative_to(new) if path.is_relative_to(new) else None
+            if earlier and earlier.is_file() and self._since <= earlier.stat().st_mtime <= until:
+                shutil.copy2(earlier, path)
+                return True
+        return False
+
+
+def _where_they_part(first: Path, second: Path) -> tuple[Path, Path]:
+    """Of two paths that end alike, such as `monday/best/model.pt` and `tuesday/best/model.pt`."""
+    while first.name and first.name == second.name:
+        first, second = first.parent, second.parent
+    return first, second
 
 
 class _Sealed(FileGuard):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import io
 import os
 import sys
 from pathlib import Path
@@ -44,7 +45,7 @@ class LogFiles:
     def _hold(self, path: Path) -> None:
         found, room = path.stat(), _MOST_BYTES - sum(map(len, self._earlier.values()))
         if path.is_file() and self._since <= found.st_mtime < self._until and found.st_size <= room:
-            with path.open("rb") as file:
+            with io.FileIO(path) as file:  # a replay would take `open` for the script's
                 if b"\0" not in (head := file.read(_HEAD)):
                     self._earlier[path] = head + file.read()
 

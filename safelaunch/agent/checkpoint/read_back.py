@@ -68,11 +68,9 @@ class ReadBack:
             if not self._is_resumed:
                 self._worker.doubt("resume", self._listing)
 
-    def has_caught_up(self, checkpoint: Path, left_out: str | None) -> None:
+    def has_caught_up(self, saved_at: float, left_out: str | None) -> None:
         """A replay has. Its deletions were refused, so a listing has misled it only if it has `left_out` a save."""
-        self._minds_listings = False
-        with interruptions.suppress(OSError):
-            self._caught_up = checkpoint.stat().st_mtime
+        self._minds_listings, self._caught_up = False, saved_at
         if self._listing and left_out:
             self._worker.doubt("resume", f"{self._listing}, and has not saved {left_out} where that attempt did")
 

@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import pathlib
+import shutil
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -40,6 +41,7 @@ class OwnFolders:
     def install(self) -> None:
         hidden: dict[str, Any] = {"stat": self._stat, "listdir": self._listdir, "scandir": self._scandir}
         hooks = {"mkdir": self._mkdir, **(hidden if OLD_FOLDERS in self._worker.remedies.barred else {})}
+        hooks.update(dict.fromkeys(("link", "symlink", "rename", "replace") * (self._worker.attempt > 1), self._put))
         for owner in filter(None, (os, getattr(pathlib, "_normal_accessor", None))):  # up to Python 3.10
             for name in hooks.keys() & dir(owner):
                 wrap(owner, name, hooks[name])
@@ -64,6 +66,27 @@ class OwnFolders:
             return os.utime(whole)
         original(path, *args, **options)
         return self._note(whole)
+
+    def _put(self, original: Callable[..., None], source: Any, target: Any, *args: Any, **options: Any) -> None:
+        """A step that runs again may link a checkpoint, or rename its folder, to where it did the first time."""
+        try:
+            return original(source, target, *args, **options)
+        except OSError as error:
+            is_taken = error.errno in (errno.EEXIST, errno.ENOTEMPTY) and options.get("dst_dir_fd") is None
+            whole = self._whole(target, options) if is_taken else None
+            if not (whole and self._is_from_earlier_attempts(path := pathlib.Path(whole))):
+                raise
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+        return original(source, target, *args, **options)
+
+    def _is_from_earlier_attempts(self, path: pathlib.Path) -> bool:
+        since = self._worker.folder.plan(1).stat().st_mtime
+        inside = () if path.is_symlink() else path.rglob("*")
+        return all(
+            since <= os.lstat(each).st_mtime < self._began
+            for each in (path, *inside)
+            if not os.path.isdir(each) or os.path.islink(each)
+        )
 
     def saving(self, path: Any) -> None:
         if (whole := self._whole(path, {})) and not os.access(whole, os.F_OK):

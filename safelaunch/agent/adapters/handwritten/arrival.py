@@ -192,11 +192,14 @@ class Arrival:
             return
         self._has_released = True
         left_out = self._replay.files.left_out() if self.state.is_own else None
-        read_back_of(self.worker).has_caught_up(Path(self.receipt.path), left_out)
+        saved_at = self._replay.saved_at
+        read_back_of(self.worker).has_caught_up(saved_at, left_out)
         if path := self._replay.files.still_open():
             self._lack(f"the script is in the middle of writing {path.name}")
-        if path := self._replay.files.clear_away(self.saved.get("kept", [])):
-            self._lack(f"the script's {path.name} is gone, and could only be saved again with untrained weights")
+        if path := self._replay.files.clear_away(self.saved.get("kept", []), saved_at):
+            self._lack(
+                f"the script's {path.name} is gone or overwritten, and could only be saved again with untrained weights"
+            )
 
     def note_save(self, saved: Any) -> None:
         """One of the script's, after the arrival."""

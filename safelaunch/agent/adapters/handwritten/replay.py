@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 
 from safelaunch import api
-from safelaunch.agent.adapters.handwritten import followers, handovers, readings, scalers
+from safelaunch.agent.adapters.handwritten import commands, followers, handovers, readings, scalers
 from safelaunch.agent.adapters.handwritten.appends import Appends
 from safelaunch.agent.adapters.handwritten.made_up import MadeUp
 from safelaunch.agent.adapters.handwritten.model_numbers import KeptNumbers, Listener, has_another_size, note_evaluation
@@ -73,7 +73,9 @@ class Replay:
         self.skipped = {each for each in self.saved.get("skipped", ()) if each <= self.forwards}
         self.patches.enter_context(scalers.replayed(lambda: self.readings.forwards in self.skipped))
         self.patches.enter_context(handovers.noted(self._hand_over))
-        self.files = files.FileGuard(self.saved.get("saves", {}), files.began(self.worker), self.lack)
+        since, self.saved_at = (each.stat().st_mtime for each in (self.worker.folder.plan(1), Path(receipt.path)))
+        self.files = files.FileGuard(self.saved.get("saves", {}), files.began(self.worker), self.lack, since=since)
+        commands.leave_out(self.files, self.files.patches)
         self._appends = Appends(read_back_of(self.worker).has_earlier_lines, self.files.patches)
         self.marking = contextlib.ExitStack()
         self.marking.enter_context(torch.compiler.set_stance("force_eager"))
