@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from safelaunch.agent.adapters.handwritten import finder_of
-from safelaunch.agent.checkpoint import early_saves, files
+from safelaunch.agent.checkpoint import early_saves, saves
 from safelaunch.agent.runtime import leaks
 from safelaunch.agent.runtime.own_folders import own_folders_of
 from safelaunch.agent.runtime.patching import nothing, wrap
@@ -99,7 +99,7 @@ def _make_way_for_saves(worker: Worker) -> None:
                 own_folders_of(worker).saving(f)
         else:
             with worker.guard("saving"):
-                early_saves.set_aside(worker, files.target_of((obj, f), {}))
+                early_saves.set_aside(worker, saves.target_of((obj, f), {}))
         try:
             return original(obj, f, *args, **kwargs)
         except (OSError, RuntimeError) as error:

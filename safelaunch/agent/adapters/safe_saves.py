@@ -14,4 +14,5 @@ def install(worker: Worker, module: Any) -> None:
         getattr(worker.loop, "script_saves", nothing)(tensors, filename)
         original(tensors, filename, *args, **kwargs)
 
-    wrap(module, "serialize_file", save)
+    if hasattr(module, "serialize_file"):  # or else `compat` switches the resume off
+        wrap(module, "serialize_file", save)

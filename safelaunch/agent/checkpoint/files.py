@@ -6,13 +6,11 @@ import builtins
 import contextlib
 import importlib.util
 import io
-import itertools
 import math
 import os
 import shutil
 import sys
 import threading
-import traceback
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
@@ -20,34 +18,10 @@ from typing import Any
 
 import torch
 
+from safelaunch.agent.checkpoint.saves import Keys, path_of, target_of
 from safelaunch.agent.runtime import own_code, own_folders
 from safelaunch.agent.runtime.patching import nothing, replaced, wrapped
 from safelaunch.agent.runtime.worker import Worker
-
-_COMPILERS = ("triton", "torch._", "torch.utils.cpp_extension")  # they fill their caches in a pass
-
-
-class Keys:
-    """These name the saves of one attempt. Its folder may be another than the last one's, as under Hydra."""
-
-    def __init__(self) -> None:
-        self._forwards, self._paths = 0, list[Path]()
-
-    def of(self, forwards: int, path: Path) -> str:
-        """Files of one name, as in `unet/` and `unet_ema/`, are told apart by their order."""
-        paths = self._paths if forwards == self._forwards else []
-        self._forwards, self._paths = forwards, paths if path in paths else [*paths, path]
-        turn = [each for each in self._paths if each.name == path.name].index(path)
-        return f"{forwards}/{path.name}" + (f"/{turn}" if turn else "")
-
-
-def target_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Path | None:
-    target = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("filename"))
-    return _path(getattr(target, "name", None) if hasattr(target, "write") else target)
-
-
-def _path(name: Any) -> Path | None:
-    return Path(name).absolute() if isinstance(name, (str, os.PathLike)) and name != os.devnull else None
 
 
 class FileGuard:
@@ -134,10 +108,10 @@ class FileGuard:
         if target and self._is_old(target) and target not in self.made_up:
             return own_folders.show(target)
         if target is None and self._opened and not self._opened.closed:  # a tensor is being pickled
-            target = _path(self._opened.name)
+            target = path_of(self._opened.name)
         elif target is None:
             self._lack("the script saves tensors to memory, where they cannot be followed")
-        earlier = _path(self._earlier.get(self._keys.of(self.forwards, target))) if target else None
+        earlier = path_of(self._earlier.get(self._keys.of(self.forwards, target))) if target else None
         with replaced(self, "_is_saving", True):
             original(*args, **kwargs)
         if target and earlier and target != earlier:
@@ -155,7 +129,7 @@ class FileGuard:
 
     def _copy(self, original: Callable[..., Any], source: Any, target: Any, **options: Any) -> Any:
         """An empty file stands in for the copy of one that may hold other weights than it did at this step."""
-        old, new = _path(source), _path(target)
+        old, new = path_of(source), path_of(target)
         if self._stays(new):
             return target
         if self._is_saving or not (old and new) or options.get("src_dir_fd") or options.get("dst_dir_fd"):
@@ -182,7 +156,7 @@ class FileGuard:
         return bool(named)
 
     def _rename(self, original: Callable[..., None], source: Any, target: Any, **options: Any) -> None:
-        old, new = _path(source), _path(target)
+        old, new = path_of(source), path_of(target)
         self._targets.update([new] if new and old in self._targets else [])
         if options or not (old and new):
             original(source, target, **options)
@@ -198,14 +172,14 @@ class FileGuard:
 
     def _delete(self, original: Callable[..., None], path: Any, *args: Any, **options: Any) -> None:
         """What the earlier attempt deleted at this point is gone, so a file of that name is a later one."""
-        if options.get("dir_fd") is not None or not self._stays(_path(path)):
+        if options.get("dir_fd") is not None or not self._stays(path_of(path)):
             original(path, *args, **options)
         else:
             self._has_refused = True
 
     def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         """Pickles, NumPy's files and copies of a checkpoint come this way."""
-        path = _path(file)
+        path = path_of(file)
         if path and "r" in mode and (path in self.made_up or self._last_saved.get(path, 0) > self.forwards):
             self._lack(f"the script reads {path.name}, which does not hold what it did at that step")
         if not {"w", "b"} <= set(mode):
@@ -259,14 +233,14 @@ class _Sealed(FileGuard):
         self.patches.enter_context(wrapped(os, "mkdir", self._make_folder))
 
     def _make_folder(self, original: Callable[..., None], path: Any, *args: Any, **options: Any) -> None:
-        if not self._is_old(_path(path)):
+        if not self._is_old(path_of(path)):
             original(path, *args, **options)
 
     def _is_old(self, path: Path | None, *, but: Container[Path] = ()) -> bool:
         return path is not None and threading.get_ident() == self._thread
 
     def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        is_muted = "r" not in mode and self._is_old(_path(file))
+        is_muted = "r" not in mode and self._is_old(path_of(file))
         return original(*(os.devnull, mode.replace("x", "w")) if is_muted else (file, mode), *args, **kwargs)
 
 
@@ -301,28 +275,3 @@ def as_they_are(worker: Worker, *, has_loaded: bool = True) -> Iterator[None]:
         worker.doubt("resume", f"a hook ran a second time and opened {path.name}, to which nothing more is written")
     for path in sorted(guard.made_up)[:1]:
         doubt(f"the script saved {path.name} with other weights than at first")
-
-
-@contextlib.contextmanager
-def noting_saves(tell: Callable[[str], None]) -> Iterator[None]:
-    """Of this thread, such as sample images. Text that is appended is taken for a log."""
-    thread = threading.get_ident()
-
-    def note(target: Path | None) -> None:
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        inner = itertools.takewhile(lambda frame: not own_code.is_own(frame.f_code.co_filename), frames)
-        modules = (frame.f_globals.get("__name__", "") for frame in inner)
-        if target and threading.get_ident() == thread and not any(each.startswith(_COMPILERS) for each in modules):
-            tell(target.name)
-
-    def save(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        note(target_of(args, kwargs))
-        return original(*args, **kwargs)
-
-    def opened(original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if "w" in mode or ("b" in mode and "r" not in mode):
-            note(_path(file))
-        return original(file, mode, *args, **kwargs)
-
-    with wrapped(torch, "save", save), wrapped(builtins, "open", opened):
-        yield

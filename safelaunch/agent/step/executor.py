@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from safelaunch.agent import remedies
-from safelaunch.agent.checkpoint import files
+from safelaunch.agent.checkpoint import saves
 from safelaunch.agent.remedies import Site, micro_batch, uncompiled
 from safelaunch.agent.remedies.max_length import Truncation
 from safelaunch.agent.remedies.micro_batch import Part
@@ -95,7 +95,7 @@ class Executor:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.eager(treatment))
             if treatment.part_tokens:
-                stack.enter_context(files.noting_saves(self._note_save))
+                stack.enter_context(saves.noting_saves(self._note_save))
             for config in anatomy.configs(model) if drops_cache else ():
                 if vars(config).get("use_cache"):
                     stack.enter_context(replaced(config, "use_cache", False))

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from safelaunch.agent.checkpoint import files
+from safelaunch.agent.checkpoint import saves
 from safelaunch.agent.runtime import anatomy, device, failures, peers, tracebacks, traces
 from safelaunch.agent.runtime.batch import Batch, call
 from safelaunch.agent.runtime.patching import replaced
@@ -179,7 +179,7 @@ class Inference:
         if batch.wants_cache and not self._probe:
             raise _Unsplittable("the script goes on with its key-value cache")
         parts = [range(start, min(start + rows, batch.rows)) for start in range(0, batch.rows, rows)]
-        with peers.alone(), files.noting_saves(self._note_save):
+        with peers.alone(), saves.noting_saves(self._note_save):
             results = [run(batch.take(parts[0]))]
             if getattr(results[0], "beam_indices", None) is not None:
                 self._trace = "it returns the numbers of its beams, which count the rows"

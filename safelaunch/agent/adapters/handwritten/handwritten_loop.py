@@ -32,7 +32,7 @@ from safelaunch.agent.adapters.handwritten.script_state import ScriptState
 from safelaunch.agent.adapters.handwritten.sightings import Sightings
 from safelaunch.agent.adapters.handwritten.spool import Spool
 from safelaunch.agent.adapters.handwritten.totals import Place
-from safelaunch.agent.checkpoint import early_saves, files, loop_names, store
+from safelaunch.agent.checkpoint import early_saves, loop_names, saves, store
 from safelaunch.agent.checkpoint.past import Draft, Save
 from safelaunch.agent.loop import Loop
 from safelaunch.agent.remedies import half_weights
@@ -150,7 +150,7 @@ class HandwrittenLoop(Loop):
         return numbers
 
     def script_saves(self, *args: Any) -> None:
-        target = files.target_of(args, {})
+        target = saves.target_of(args, {})
         if self._arrived:
             self._arrived.note_save(args[0])
         if self.readings and target and not target.is_relative_to(self.status.store):

@@ -18,7 +18,7 @@ from safelaunch.agent.adapters.handwritten.outlines import Outlines
 from safelaunch.agent.adapters.handwritten.readings import Readings
 from safelaunch.agent.adapters.handwritten.sightings import Sightings, written_at
 from safelaunch.agent.adapters.handwritten.totals import Place
-from safelaunch.agent.checkpoint import files
+from safelaunch.agent.checkpoint import saves
 from safelaunch.agent.checkpoint.loop_state import LoopState
 from safelaunch.agent.checkpoint.past import Past, Save, Snapshot
 from safelaunch.agent.checkpoint.swaps import Glimpse
@@ -51,7 +51,7 @@ class ScriptState:
     def __init__(self, course: Course) -> None:
         self._course, self.followers = course, followers.Followers(course.site.strategy)
         self.saves: dict[str, str] = {}  # the script's own, by their keys
-        self._keys = files.Keys()
+        self._keys = saves.Keys()
         self._first_batch: str | None = None
         self._registered: Snapshot | None = None
         self._at_failure: dict[str, Any] | None = None  # the followers
