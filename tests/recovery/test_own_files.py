@@ -77,7 +77,7 @@ def test_draws_that_a_cache_has_spared_are_made_up_for_if_the_first_batch_is_the
 
 
 SAVING = """
-import glob, json, shutil, safetensors.torch
+import glob, json, shutil, subprocess, safetensors.torch
 habit, stamp = sys.argv[1], sys.argv[2]
 out = Path(f"runs/{time.time() if stamp == 'stamped' else 'one'}")
 torch.manual_seed(0)
@@ -112,6 +112,19 @@ for epoch in range(6):
     elif habit == "command":
         save(model.state_dict(), "last.bin")
         os.system(f"cp {out}/last.bin {out}/best.bin") if epoch < 2 else None
+    elif habit == "scorer":
+        save(model.state_dict(), "last.bin")
+        size = subprocess.run(["wc", "-c", "last.bin"], cwd=out, capture_output=True).stdout
+        save(model.state_dict(), f"{epoch}.bin") if size else None
+    elif habit == "whole_folders":
+        save(model.state_dict(), "partial/model.bin")
+        shutil.move(out / "partial", out / f"{epoch}")
+        shutil.rmtree(out / "last", ignore_errors=True)
+        shutil.copytree(out / f"{epoch}", out / "last")
+    elif habit == "by_age":
+        save(model.state_dict(), "last")
+        shutil.copy2(out / "last", out / f"{9 - epoch}.bin")
+        [each.unlink() for each in sorted(out.glob("*.bin"), key=os.path.getmtime)[:-4]]
     elif habit == "safetensors":
         (out / f"{epoch}").mkdir(parents=True, exist_ok=True)
         safetensors.torch.save_file(model.state_dict(), out / f"{epoch}/model.safetensors")
@@ -137,6 +150,9 @@ Path("result").write_text(repr((saved, others)))
         pytest.param("linked", "fixed", 8, marks=rare),
         pytest.param("command", "fixed", 8, marks=rare),
         pytest.param("command", "stamped", 0, marks=rare),
+        pytest.param("scorer", "fixed", 0, marks=rare),
+        pytest.param("whole_folders", "fixed", 8, marks=rare),
+        pytest.param("by_age", "fixed", 8, marks=rare),
         pytest.param("safetensors", "stamped", 8, marks=rare),
     ],
 )

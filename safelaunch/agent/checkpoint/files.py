@@ -61,6 +61,8 @@ class FileGuard:
             (((os, "replace"), (os, "rename")), self._rename),
             (((os, "remove"), (os, "unlink"), (shutil, "rmtree")), self._delete),
             (((shutil, "copyfile"), (os, "link")), self._copy),
+            (((shutil, "copystat"),), self._copy_times),
+            (((os, "mkdir"),), self._make_folder),
             (((os, "fsync"),), _sync),
             (((builtins, "open"), (io, "open")), self._open),
         ):
@@ -92,7 +94,7 @@ class FileGuard:
         found = path.rglob("*") if path.is_dir() else [path]
         return any(each.is_file() and each.stat().st_mtime < self._began for each in found if each not in but)
 
-    def _stays(self, path: Path | None) -> bool:
+    def stays(self, path: Path | None) -> bool:
         return self._is_old(path, but=self._copies)
 
     def _save(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -130,7 +132,7 @@ class FileGuard:
     def _copy(self, original: Callable[..., Any], source: Any, target: Any, **options: Any) -> Any:
         """An empty file stands in for the copy of one that may hold other weights than it did at this step."""
         old, new = path_of(source), path_of(target)
-        if self._stays(new):
+        if self.stays(new):
             return target
         if self._is_saving or not (old and new) or options.get("src_dir_fd") or options.get("dst_dir_fd"):
             return original(source, target, **options)
@@ -148,21 +150,31 @@ class FileGuard:
             return path in self.made_up or self._last_saved[path] > self.forwards
         return path.is_file() and self._since <= path.stat().st_mtime < self._began
 
-    def is_done_already(self, names: Callable[[Path], bool]) -> bool:
-        """A command that `names` one of the script's saves is, unless that save is in a new folder."""
-        named = sorted(filter(names, {*self._targets, *self._last_saved}))
-        if named and not any(map(self._stays, named)):
-            self._lack(f"the script gives {named[0].name} to another program")
-        return bool(named)
+    def _copy_times(self, original: Callable[..., None], source: Any, target: Any, **options: Any) -> None:
+        """A script may delete its oldest checkpoint by them."""
+        if not self.stays(path_of(target)):
+            original(source, target, **options)
+
+    def _make_folder(self, original: Callable[..., None], path: Any, *args: Any, **options: Any) -> None:
+        """The script may have wanted to delete it first."""
+        try:
+            original(path, *args, **options)
+        except FileExistsError:
+            if not self.stays(path_of(path)):
+                raise
+
+    def saved(self) -> list[Path]:
+        """By this attempt or the earlier one."""
+        return sorted({*self._targets, *self._last_saved})
 
     def _rename(self, original: Callable[..., None], source: Any, target: Any, **options: Any) -> None:
         old, new = path_of(source), path_of(target)
         self._targets.update([new] if new and old in self._targets else [])
         if options or not (old and new):
             original(source, target, **options)
-        elif self._stays(new) and not self._stays(old):
+        elif self.stays(new) and not self.stays(old):
             shutil.rmtree(old) if old.is_dir() else old.unlink()
-        elif not self._stays(old):
+        elif not self.stays(old):
             original(source, target)
             for each in [each for each in self.made_up | self._copies if each.is_relative_to(old)]:
                 moved = new / each.relative_to(old)
@@ -172,7 +184,7 @@ class FileGuard:
 
     def _delete(self, original: Callable[..., None], path: Any, *args: Any, **options: Any) -> None:
         """What the earlier attempt deleted at this point is gone, so a file of that name is a later one."""
-        if options.get("dir_fd") is not None or not self._stays(path_of(path)):
+        if options.get("dir_fd") is not None or not self.stays(path_of(path)):
             original(path, *args, **options)
         else:
             self._has_refused = True
@@ -201,7 +213,7 @@ class FileGuard:
         `kept` are those of the earlier attempt's saves that it had not deleted. Its files from before `until` take the
         place of those in a new folder."""
         self.patches.close()
-        left = [path for path in self.made_up if path.exists() and not self._stays(path)]
+        left = [path for path in self.made_up if path.exists() and not self.stays(path)]
         for path in left:
             path.unlink(missing_ok=True)
         left = [path for path in left if not self._bring_along(path, until)]
@@ -230,7 +242,6 @@ class _Sealed(FileGuard):
     def __init__(self) -> None:
         self._thread = threading.get_ident()
         super().__init__({}, 0, nothing)
-        self.patches.enter_context(wrapped(os, "mkdir", self._make_folder))
 
     def _make_folder(self, original: Callable[..., None], path: Any, *args: Any, **options: Any) -> None:
         if not self._is_old(path_of(path)):

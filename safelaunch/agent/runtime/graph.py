@@ -11,6 +11,7 @@ import torch
 
 from safelaunch.core import interruptions
 
+_MOST_STEPS = 3  # from a stack of numbers to their sum
 _NOT_LINEAR = {
     "Abs",
     "Clamp",
@@ -75,6 +76,27 @@ def totals(roots: Sequence[Any]) -> Iterator[Any]:
                 waiting += following(node)
             else:
                 yield node
+                waiting += _stacked_numbers(node)
+
+
+def _stacked_numbers(node: Any) -> list[Any]:
+    """As in `(torch.stack(losses) * weights).sum()`."""
+    level, found = following(node), []
+    for _ in range(_MOST_STEPS):
+        lines = [each for each in level if each and _dimensions(each) == {1}]
+        level = [each for line in lines for each in following(line)]
+        found += [each for each in level if _gives_a_number(each)]
+    return found
+
+
+def constant_factor(node: Any) -> float | None:
+    """Of a product. A Python number is saved as a tensor that no dispatch mode can be given."""
+    for saved in saved_by(node):
+        with torch._C._DisableTorchDispatch():
+            value = None if getattr(saved, "unpack_hook", None) else getattr(saved, "data", None)
+            if value is not None and value.is_cpu and not value.ndim and value.dtype in (torch.float64, torch.int64):
+                return value.item()
+    return None
 
 
 def place_of(node: Any) -> int:
@@ -89,7 +111,11 @@ def values_taken(node: Any) -> int:
 
 
 def _gives_a_number(node: Any) -> bool:
-    return all(len(each.shape) == 0 for each in getattr(node, "_input_metadata", ()))
+    return _dimensions(node) <= {0}
+
+
+def _dimensions(node: Any) -> set[int]:
+    return {len(each.shape) for each in getattr(node, "_input_metadata", ())}
 
 
 def saved_by(node: Any) -> Iterator[Any]:

@@ -42,6 +42,8 @@ class OwnFolders:
         hidden: dict[str, Any] = {"stat": self._stat, "listdir": self._listdir, "scandir": self._scandir}
         hooks = {"mkdir": self._mkdir, **(hidden if OLD_FOLDERS in self._worker.remedies.barred else {})}
         hooks.update(dict.fromkeys(("link", "symlink", "rename", "replace") * (self._worker.attempt > 1), self._put))
+        if self._worker.attempt > 1:
+            wrap(shutil, "move", self._move)
         for owner in filter(None, (os, getattr(pathlib, "_normal_accessor", None))):  # up to Python 3.10
             for name in hooks.keys() & dir(owner):
                 wrap(owner, name, hooks[name])
@@ -78,6 +80,16 @@ class OwnFolders:
                 raise
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
         return original(source, target, *args, **options)
+
+    def _move(self, original: Callable[..., Any], src: Any, dst: Any, *args: Any, **options: Any) -> Any:
+        """A folder would go into the one that it became the first time."""
+        whole = self._whole(dst, {})
+        is_alike = whole and os.path.isdir(src) and os.path.isdir(whole) and os.listdir(whole)
+        if is_alike and {*os.listdir(dst)} <= {*os.listdir(src)} and self._is_from_earlier_attempts(pathlib.Path(dst)):
+            with interruptions.suppress(OSError):  # on another disk
+                os.rename(src, dst)
+                return dst
+        return original(src, dst, *args, **options)
 
     def _is_from_earlier_attempts(self, path: pathlib.Path) -> bool:
         since = self._worker.folder.plan(1).stat().st_mtime

@@ -25,7 +25,7 @@ _MEAN, _SUM = 1, 2  # as torch numbers its reductions
 class Term:
     """A term is one number that is made of many, and then goes into the loss."""
 
-    name: str
+    name: str  # a loss with a term for each sample has other names in its parts
     count: int  # of those many
     reduction: int | None
     value: float
@@ -44,19 +44,26 @@ class Term:
 def followed(roots: Sequence[torch.Tensor], values: Mapping[int, torch.Tensor]) -> Iterator[list[Term]]:
     """Around a backward. `values` has the number that each node gave, by the node's place in the sequence."""
     nodes = sorted(graph.totals([root.grad_fn for root in roots]), key=graph.place_of)
-    known = [node for node in nodes if graph.place_of(node) in values]
+    known = [node for node in nodes if graph.place_of(node) in values and not _is_switched_off(node)]
     known = known[: _MOST_TERMS // 2] + known[_MOST_TERMS // 2 :][-_MOST_TERMS // 2 :]
-    terms = [_term(node, float(values[graph.place_of(node)])) for node in known]
+    terms = [_term(node, float(values[graph.place_of(node)]), len(nodes)) for node in known]
     with contextlib.ExitStack() as stack:
         for node, term in zip(known, terms):
             stack.enter_context(node.register_prehook(term.note_factor))
         yield terms
 
 
-def _term(node: Any, value: float) -> Term:
+def _is_switched_off(node: Any) -> bool:
+    """As `(unused * 0).sum()` is, which only gives each weight a gradient for DDP."""
+    return any(
+        each and each.name() == "MulBackward0" and graph.constant_factor(each) == 0 for each in graph.following(node)
+    )
+
+
+def _term(node: Any, value: float, among: int) -> Term:
     name = node.name().partition("Backward")[0]
     reduction = {"Mean": _MEAN, "Sum": _SUM}.get(name) or getattr(node, "_saved_reduction", None)
-    return Term(name, graph.values_taken(node), reduction, value)
+    return Term(f"{name}, one of {among}", graph.values_taken(node), reduction, value)
 
 
 def miscounted(whole: Sequence[Term], parts: Sequence[tuple[float, Sequence[Term]]]) -> str | None:

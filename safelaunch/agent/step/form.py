@@ -89,8 +89,8 @@ def of_graph(results: Iterable[Any]) -> set[Hashable]:
             # A `reshape` or a `contiguous` copies a slice of several rows, and not that of one.
             while (name := node.name()) in _RESHAPING and (source := node.next_functions[0][0]):
                 node = source
-            detail = _factor(node) if name == "MulBackward0" else _class_weights(node) if "NllLoss" in name else None
-            features.add((depth, name, detail))
+            factor = _size(graph.constant_factor(node)) if name == "MulBackward0" else None
+            features.add((depth, name, _class_weights(node) if "NllLoss" in name else factor))
             nodes += map(_NODE, node.next_functions) if depth + 1 < _DEPTH else ()
     return features or {(0, "no loss", None)}
 
@@ -98,16 +98,6 @@ def of_graph(results: Iterable[Any]) -> set[Hashable]:
 def operations(features: Iterable[Any]) -> set[Hashable]:
     """Of a graph's features."""
     return {name for _, name, _ in features}
-
-
-def _factor(node: Any) -> Hashable:
-    """A Python number is saved as a tensor that no dispatch mode can be given."""
-    for saved in graph.saved_by(node):
-        with torch._C._DisableTorchDispatch():
-            value = None if getattr(saved, "unpack_hook", None) else getattr(saved, "data", None)
-            if value is not None and value.is_cpu and not value.ndim and value.dtype in (torch.float64, torch.int64):
-                return _size(value.item())
-    return None
 
 
 def _class_weights(node: Any) -> Hashable:

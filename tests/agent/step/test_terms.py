@@ -52,7 +52,12 @@ def without_some(inputs, name, value):
     return {**inputs, name: inputs[name].masked_fill(dropped, value)}
 
 
+def stacked(model, inputs, reduction):
+    return (torch.stack([mean(model, inputs), mse_loss(*two_passes(model, inputs), reduction=reduction)]) * 2).sum()
+
+
 WRONG = {
+    "a sum in a stack": (lambda m, i: stacked(m, i, "sum"), "a sum over the samples"),
     "a loss that backward adds": (with_balance, "away from that of the whole batch"),
     "labels that a mask picks": (lambda m, i: mean(m, without_some(i, "b", -100)), "a random mask"),
     "R-Drop's sum": (lambda m, i: mean(m, i) + mse_loss(*two_passes(m, i), reduction="sum"), "a sum over the samples"),
@@ -63,6 +68,9 @@ WRONG = {
     "a mask that picks": (lambda m, i: masked(m, i, lambda x, mask: x[mask.bool()].mean()), "a random mask"),
 }
 RIGHT = {
+    "a mean in a stack": lambda m, i: stacked(m, i, "mean"),
+    "a stack of the samples' losses": lambda m, i: torch.stack([row.mean() for row in m(i)]).mean(),
+    "an unused head": lambda m, i: mean(m, i) + (m.embed(i["a"]) * 0).sum(),
     "words that are dropped": lambda m, i: mean(m, without_some(i, "a", 1)),
     "R-Drop's mean": lambda m, i: mean(m, i) + mse_loss(*two_passes(m, i)),
     "two sums": lambda m, i: summed(m, i) + mse_loss(*two_passes(m, i), reduction="sum"),

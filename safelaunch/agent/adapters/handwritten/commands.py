@@ -5,7 +5,6 @@ In a replay those files hold the weights of later steps, and the earlier attempt
 
 from __future__ import annotations
 
-import contextlib
 import fnmatch
 import os
 import re
@@ -18,29 +17,41 @@ from safelaunch.agent.checkpoint.files import FileGuard
 from safelaunch.agent.runtime.patching import wrapped
 
 _BETWEEN_WORDS = re.compile(r"""[\s"'=;&|<>]+""")
+_A_PATH = re.compile(r"(?!/dev/)[^:*?]*/[^:*?]*")  # of one file on this machine
 
 
-def leave_out(guard: FileGuard, patches: contextlib.ExitStack) -> None:
+def leave_out(guard: FileGuard, lack: Callable[[str], None]) -> None:
+    def is_done(command: Any, folder: Any = None, *, is_read: bool = False) -> bool:
+        """Not if the script wants its output, or if it has a file to make, as in a new output folder."""
+        words = words_of(command)
+        named = next((each for each in guard.saved() if is_named(each, words, Path(folder or "").absolute())), None)
+        paths = (Path(folder or "", word).absolute() for word in words if _A_PATH.fullmatch(word))
+        if named and (is_read or not (guard.stays(named) and all(map(guard.stays, paths)))):
+            lack(f"the script gives {named.name} to another program")
+        return bool(named)
+
     def system(original: Callable[[Any], int], command: Any) -> int:
-        return 0 if guard.is_done_already(named_by(command)) else original(command)
+        return 0 if is_done(command) else original(command)
 
     def start(original: Callable[..., None], child: Any, args: Any, *others: Any, **options: Any) -> None:
-        if guard.is_done_already(named_by(args)):
+        if is_done(args, options.get("cwd"), is_read=options.get("stdout") not in (None, subprocess.DEVNULL)):
             args, options = "true", {**options, "executable": None}
         original(child, args, *others, **options)
 
-    patches.enter_context(wrapped(os, "system", system))
-    patches.enter_context(wrapped(subprocess.Popen, "__init__", start))
+    guard.patches.enter_context(wrapped(os, "system", system))
+    guard.patches.enter_context(wrapped(subprocess.Popen, "__init__", start))
 
 
-def named_by(command: Any) -> Callable[[Path], bool]:
-    """Tells whether it names a file, or its folder. Any command may name the working folder, or one above that."""
-    given = list(map(os.fsdecode, command if isinstance(command, (list, tuple)) else [command]))
-    words = {os.path.abspath(word) for each in given for word in (each, *_BETWEEN_WORDS.split(each)) if word}
-    here = Path.cwd()
+def words_of(command: Any) -> list[str]:
+    given = map(os.fsdecode, command if isinstance(command, (list, tuple)) else [command])
+    return [word for each in given for word in _BETWEEN_WORDS.split(each) if word]
 
-    def names(path: Path) -> bool:
-        places = (os.path.abspath(each) for each in (path, *path.parents) if not here.is_relative_to(each))
-        return any(place == word or fnmatch.fnmatchcase(place, word) for place in places for word in words)
 
-    return names
+def is_named(path: Path, words: list[str], folder: Path) -> bool:
+    """By its name, since a command may change its folder, or by a pattern or a folder that holds it.
+
+    Any command may name the working folder, or one above that."""
+    patterns = [os.path.abspath(folder / word) for word in words]
+    places = [os.path.abspath(each) for each in (path, *path.parents) if not Path.cwd().is_relative_to(each)]
+    is_matched = any(place == each or fnmatch.fnmatchcase(place, each) for place in places for each in patterns)
+    return is_matched or any(os.path.basename(word) == path.name for word in words)

@@ -75,7 +75,7 @@ class Replay:
         self.patches.enter_context(handovers.noted(self._hand_over))
         since, self.saved_at = (each.stat().st_mtime for each in (self.worker.folder.plan(1), Path(receipt.path)))
         self.files = files.FileGuard(self.saved.get("saves", {}), files.began(self.worker), self.lack, since=since)
-        commands.leave_out(self.files, self.files.patches)
+        commands.leave_out(self.files, self.lack)
         self._appends = Appends(read_back_of(self.worker).has_earlier_lines, self.files.patches)
         self.marking = contextlib.ExitStack()
         self.marking.enter_context(torch.compiler.set_stance("force_eager"))
