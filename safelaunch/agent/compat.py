@@ -97,6 +97,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names((), "builtins", "open"),
         Names((), "os.path", "exists"),
         Names((), "os", "mkdir stat listdir scandir"),
+        Names((), "shutil", "move"),
         Names((), "pathlib", "_normal_accessor"),
         Names((), "numpy.random.bit_generator", "randbits", if_imported=True),
         Names((), "argparse:ArgumentParser", "parse_known_args ._actions"),
