@@ -69,17 +69,17 @@ class OwnFolders:
         original(path, *args, **options)
         return self._note(whole)
 
-    def _put(self, original: Callable[..., None], source: Any, target: Any, *args: Any, **options: Any) -> None:
+    def _put(self, original: Callable[..., None], src: Any, dst: Any, *args: Any, **options: Any) -> None:
         """A step that runs again may link a checkpoint, or rename its folder, to where it did the first time."""
         try:
-            return original(source, target, *args, **options)
+            return original(src, dst, *args, **options)
         except OSError as error:
             is_taken = error.errno in (errno.EEXIST, errno.ENOTEMPTY) and options.get("dst_dir_fd") is None
-            whole = self._whole(target, options) if is_taken else None
+            whole = self._whole(dst, options) if is_taken else None
             if not (whole and self._is_from_earlier_attempts(path := pathlib.Path(whole))):
                 raise
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-        return original(source, target, *args, **options)
+        return original(src, dst, *args, **options)
 
     def _move(self, original: Callable[..., Any], src: Any, dst: Any, *args: Any, **options: Any) -> Any:
         """A folder would go into the one that it became the first time."""
