@@ -63,7 +63,9 @@ class _Ending:
             return
         if not (status or error) and self.worker.before_success:
             self.worker.before_success()
-        self.done = True
+        self.done, places = True, []
+        with contextlib.suppress(Exception):  # before the error lets go of its frames, and so of any memory
+            places = whereabouts.places_of(error)
         uncaught = error is not None and not isinstance(error, (KeyboardInterrupt, SystemExit))
         if error is not None and uncaught:
             for _ in range(2):  # what a signal handler raises now must neither hide the error nor hold up the exit
@@ -73,7 +75,7 @@ class _Ending:
                     break
         has_finished = not status
         with self.worker.guard("exit"):
-            has_finished = has_finished or (whereabouts.was_past_loop(error) if error else self.is_past_loop)
+            has_finished = has_finished or (whereabouts.was_past_loop(places) if error else self.is_past_loop)
             self.yield_to_its_own_save()
         self.worker.write(Exited(status, uncaught, self.worker.last_step if has_finished else None))
 
@@ -94,6 +96,7 @@ class _Ending:
     def on_uncaught(self) -> None:
         error = getattr(sys, "last_value", None)
         if error is not None:
+            sys.last_traceback = None  # it would hold the frames, with the memory that has run out
             self.record(-signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1, error)
         elif self.status:
             self.record(self.status, self.caught)

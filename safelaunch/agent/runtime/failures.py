@@ -36,24 +36,22 @@ def is_failed_allocation(error: BaseException) -> bool:
 
 
 def diagnose(worker: Worker, error: BaseException, *, is_caught: bool = False) -> tuple[Diagnosis, str]:
-    """`is_caught`: by us, so a failed allocation may lose its frames altogether."""
-    is_ours, written = is_caught and is_failed_allocation(error), None
+    """`is_caught`: by us, while the job's own frames are still running."""
+    is_ours = is_caught and is_failed_allocation(error)
     if is_failed_allocation(error):
         worker.exhaustions, worker.is_unanswered = worker.exhaustions + 1, False
     if isinstance(error, MemoryError) or any(word in str(error).lower() for word in ("out of memory", "alloc")):
         if not is_ours:
             leaks.look_at_holders(worker, error)
-        for link in interruptions.chain(error, with_context=True):  # even reading the error takes memory
-            traceback.clear_frames(link.__traceback__)
+        with cap.lifted():
+            tracebacks.detach(error)  # even reading the error takes memory
     if is_ours:
-        written = _text(error)
-        tracebacks.detach(error)
         leaks.look_at_holders(worker, error)
     with cap.lifted():
         from safelaunch.core.secrets import mask
         from safelaunch.diagnosis.logs import diagnose_text
 
-        text = mask(written or _text(error))
+        text = mask(_text(error))
         read = diagnose_text(text)
     if read.kind == "none":
         read = replace(read, kind="error", evidence=(text.strip().rpartition("\n")[2],))
@@ -95,9 +93,11 @@ def recorded(error: BaseException | None) -> Failure | None:
 def _parameters_in_sight(error: BaseException) -> list[Any]:
     """Those of the models that the failed code had in hand, also of one that it was still building."""
     module = sys.modules["torch"].nn.Module
-    values = [value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values()]
-    models = [value for value in values if issubclass(type(value), module) and "_modules" in vars(value)]
-    return list({parameter: None for model in models for parameter in model.parameters()})
+    with interruptions.suppress(MemoryError):  # the error has yet to let go of any
+        values = [value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values()]
+        models = [value for value in values if issubclass(type(value), module) and "_modules" in vars(value)]
+        return list({parameter: None for model in models for parameter in model.parameters()})
+    return []
 
 
 def _killed_loader_worker(error: BaseException) -> int | None:

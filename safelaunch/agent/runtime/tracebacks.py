@@ -44,6 +44,9 @@ def _take(error: BaseException) -> list[_Place]:
     trace, error.__traceback__, places = error.__traceback__, None, []
     while trace:
         places.append(_Place(trace.tb_frame.f_code, trace.tb_lasti, trace.tb_lineno or 0, trace.tb_frame.f_globals))
+        with contextlib.suppress(RuntimeError):  # it is still running
+            trace.tb_frame.clear()  # for whoever else holds the traceback
+            len(trace.tb_frame.f_locals)  # before Python 3.13 this is a copy, which only a look brings up to date
         trace = trace.tb_next
     return places
 

@@ -35,14 +35,19 @@ def is_past_loop() -> bool:
     return not _leads_to_a_step(_stack(sys._current_frames().get(_thread)))
 
 
-def was_past_loop(error: BaseException) -> bool:
+def was_past_loop(places: list[Place]) -> bool:
+    """`places` are those of an error."""
+    return bool(places) and not _leads_to_a_step(places)
+
+
+def places_of(error: BaseException | None) -> list[Place]:
     places = []
     for link in interruptions.chain(error, with_context=True):
         trace = link.__traceback__
         while trace:
             places.append((trace.tb_frame.f_code, trace.tb_lasti))
             trace = trace.tb_next
-    return bool(places) and not _leads_to_a_step(places)
+    return places
 
 
 def _stack(frame: FrameType | None) -> Iterator[Place]:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from safelaunch.agent.checkpoint import saves
-from safelaunch.agent.runtime import anatomy, device, failures, peers, tracebacks, traces
+from safelaunch.agent.runtime import anatomy, device, failures, peers, traces
 from safelaunch.agent.runtime.batch import Batch, call
 from safelaunch.agent.runtime.patching import replaced
 from safelaunch.agent.runtime.rng import Draws
@@ -154,7 +154,6 @@ class Inference:
         interruptions.pass_on(error)
         if (diagnosis.kind == "device_oom") != (memory.name == "cuda"):
             return False
-        tracebacks.detach(error)
         loop = worker.loop
         can = worker.offered(loop.status.can if loop else ())
         record = Failure(diagnosis, text, loop.footprint(diagnosis.device) if loop else None, None, can=can)

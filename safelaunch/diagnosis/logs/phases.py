@@ -72,9 +72,9 @@ PHASE_FRAMES = (
     ),
     # Accelerate has DeepSpeed take its step inside `accelerator.backward`.
     PhaseFrames("optimizer", r"_take_model_step", r"(?:runtime/engine|zero/stage\w+)\.py:(?:\w+\.)?step$"),
-    PhaseFrames(
-        "backward", r"backward(?:_step)?|\w+_run_backward", r"autograd/__init__\.py:grad", r"\.(?:run_)?backward\("
-    ),
+    PhaseFrames("backward", r"backward(?:_step)?|\w+_run_backward", r"autograd/__init__\.py:grad"),
+    PhaseFrames("forward", r"_call_impl"),  # `model(batch).mean().backward()` is one line
+    PhaseFrames("backward", calls=r"\.(?:run_)?backward\("),
     PhaseFrames(
         "forward",
         r"(?:\w*_)?forward|_forward_impl|forward_step|_call_impl|_wrapped_call_impl|(?!scale_)\w+_loss|cross_entropy",

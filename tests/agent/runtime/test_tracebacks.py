@@ -52,3 +52,16 @@ def test_an_error_that_is_its_own_cause_ends():
     before = printed(error)
     tracebacks.detach(error)
     assert printed(error) == before
+
+
+def test_a_frame_that_has_been_looked_into_lets_go_of_its_variables_too():
+    def layer(given):
+        raise MemoryError
+
+    alive = weakref.ref(held := Activations())
+    with pytest.raises(MemoryError) as caught:
+        layer(held)
+    del held
+    assert caught.tb.tb_next.tb_frame.f_locals["given"] is alive()
+    tracebacks.detach(caught.value)
+    assert alive() is None

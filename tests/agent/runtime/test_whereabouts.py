@@ -51,4 +51,4 @@ def test_a_running_script():
 def test_an_error(place):
     with pytest.raises(ZeroDivisionError) as raised:
         run(lambda here: 1 / (here != place))
-    assert whereabouts.was_past_loop(raised.value) == (place in OUTSIDE)
+    assert whereabouts.was_past_loop(whereabouts.places_of(raised.value)) == (place in OUTSIDE)

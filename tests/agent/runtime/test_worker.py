@@ -1,7 +1,8 @@
 import signal
+import weakref
 
 import pytest
-import torch  # noqa: F401  (a worker has it)
+import torch
 
 from safelaunch.agent.runtime import failures
 from safelaunch.agent.runtime.worker import Worker
@@ -46,3 +47,23 @@ def test_an_error_that_is_its_own_cause_is_recorded(folder):
     with worker.guard("failure"):
         failures.fatal(worker, error)
     assert failures.recorded(error).diagnosis.kind == "host_oom"
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_a_fatal_lack_of_memory_lets_go_of_the_activations_before_it_is_read(folder, is_hooked):
+    seen = []
+
+    class Greedy(torch.nn.Module):
+        def forward(self, given):
+            seen.append(weakref.ref(given))
+            return torch.empty(2**60, dtype=torch.uint8)
+
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), Greedy())
+    if is_hooked:  # torch then calls the layer from a closure
+        model[1].register_forward_hook(lambda *_: None)
+    try:
+        model(torch.ones(2)).sum().backward()
+    except RuntimeError as error:
+        failures.fatal(Worker(), error)
+        assert (seen[0](), failures.recorded(error).diagnosis.phase) == (None, "forward")
+    assert seen

@@ -176,6 +176,12 @@ def test_a_timeout_has_the_phase_of_the_traceback_that_follows_it():
     assert diagnose_text(WATCHDOG + raised("RuntimeError: NCCL error in: Group.cpp:1", *BACKWARD)).phase == "backward"
 
 
+@pytest.mark.parametrize(("function", "phase"), [("_call_impl", "forward"), ("_engine_run_backward", "backward")])
+def test_the_frames_tell_which_half_of_a_line_has_failed(function, phase):
+    log = raised(cuda_oom(), "train.py:main", f"torch/some.py:{function}")
+    assert diagnose_text(log.replace("result = call(x)", "model(x).mean().backward()", 1)).phase == phase
+
+
 def test_a_last_line_of_source_can_give_the_phase():
     assert diagnose_text(f"    weights = scores.softmax(-1)\n{cuda_oom()}").phase == "forward"
 
