@@ -15,8 +15,8 @@ FINE, COARSE = 2e-4, 3e-2
 
 
 def suspects(treatment: Treatment) -> list[Capability]:
-    rungs = treatment.rungs
-    return [name for name in REEXECUTING if name in rungs]
+    split = REEXECUTING[:1] if treatment.part_tokens else ()
+    return [*split, *filter(treatment.switches.__contains__, REEXECUTING[1:])]
 
 
 def is_a_turn(count: int) -> bool:

@@ -105,10 +105,12 @@ class Checker:
         return reading.slack > reading.free / 2
 
     def _features(self, batch: Batch, suspects: list[Capability]) -> set[Hashable]:
-        found, switches = self.planner.weighting, self._switches
-        moved = (*switches.moved(), *switches.hooks()) if switches else ()
-        is_trimmed = bool(found and found.trims) and min(batch.ends) < batch.length
-        features = {tuple(suspects), *form.of_inputs(batch.inputs), *moved, *[batch.aligned_names] * is_trimmed}
+        found, features = self.planner.weighting, form.of_inputs(batch.inputs)
+        features.add(tuple(suspects))
+        if self._switches:
+            features.update(self._switches.moved(), self._switches.hooks())
+        if found and found.trims and min(batch.ends) < batch.length:
+            features.add(batch.aligned_names)
         if _LONE_ROW not in self.schedule.known and self._has_lone_row(batch):
             features.add(_LONE_ROW)
         return features

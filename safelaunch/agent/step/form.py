@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ from safelaunch.agent.runtime.traces import Variables
 from safelaunch.core import interruptions
 
 _DEPTH = 8  # of the graph behind the loss; a further term comes near its top
-_NODE = operator.itemgetter(0)  # of an edge
 _UNEVEN = "several values"
 _RESHAPING = {"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0", "CloneBackward0"}
 
@@ -25,12 +24,14 @@ class Changed(Exception):
     """A treated pass has shown another form than was assumed, and nothing has been trained on it yet."""
 
 
-def of_inputs(inputs: Mapping[Any, Any], name: str = "") -> Iterator[Hashable]:
+def of_inputs(inputs: Mapping[Any, Any], path: tuple[Any, ...] = ()) -> set[Hashable]:
+    found: set[Hashable] = set()
     for key, value in inputs.items():
-        if type(value) is not torch.Tensor and isinstance(value, Mapping):
-            yield from of_inputs(value, f"{name}{key}.")
+        if type(value) is torch.Tensor:
+            found.add((path, key))
         else:
-            yield f"{name}{key}", _size(value)
+            found |= of_inputs(value, (*path, key)) if isinstance(value, Mapping) else {(path, key, _size(value))}
+    return found
 
 
 class Switches:
@@ -54,10 +55,9 @@ class Switches:
     def moved(self) -> list[Hashable]:
         """Before a batch. Those that are of another size than when they were found."""
         self._before_batch = self._now()
-        others = self._differences(self._then, self._before_batch)
-        found: list[Hashable] = [
-            (place.path(key), _size(new)) for place, key, old, new in others if _size(new) != _size(old)
-        ]
+        found: list[Hashable] = []
+        for place, key, old, new in self._differences(self._then, self._before_batch):
+            found += [(place.path(key), _size(new))] * (_size(new) != _size(old))
         for place, key, old, level, version in self._even:
             now = place.read().get(key)
             if (id(now) != id(old) or old._version != version) and _level(now) != level:
@@ -81,17 +81,20 @@ class Switches:
 
 def of_graph(results: Iterable[Any]) -> set[Hashable]:
     """The last operations before these results, with the sizes of their constant factors."""
-    nodes: list[Any] = [each.grad_fn for each in results if type(each) is torch.Tensor and each.numel() == 1]
+    level: set[Any] = {each.grad_fn for each in results if type(each) is torch.Tensor and each.numel() == 1}
     features: set[Hashable] = set()
     for depth in range(_DEPTH):
-        level, nodes = set(filter(None, nodes)), []
-        for node in level:
+        nodes, level = level, set()
+        for node in nodes:
+            if node is None:
+                continue
             # A `reshape` or a `contiguous` copies a slice of several rows, and not that of one.
             while (name := node.name()) in _RESHAPING and (source := node.next_functions[0][0]):
                 node = source
             factor = _size(graph.constant_factor(node)) if name == "MulBackward0" else None
             features.add((depth, name, _class_weights(node) if "NllLoss" in name else factor))
-            nodes += map(_NODE, node.next_functions) if depth + 1 < _DEPTH else ()
+            for source, _ in node.next_functions if depth + 1 < _DEPTH else ():
+                level.add(source)
     return features or {(0, "no loss", None)}
 
 
