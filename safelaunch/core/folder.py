@@ -69,6 +69,10 @@ class RunFolder:
     def plan(self, attempt: int) -> Path:
         return self.attempt(attempt) / "plan.json"
 
+    def began(self, attempt: int) -> float:
+        """By the clock of the file system, so that the times of the job's files can be compared with it."""
+        return self.plan(attempt).stat().st_mtime
+
     def orders(self, attempt: int) -> Path:
         return self.attempt(attempt) / "orders"
 

@@ -23,5 +23,5 @@ def install(worker: Worker, module: Any) -> None:
             return original(accelerator, *args, **kwargs)
 
     if worker.attempt > 1:
-        began = worker.folder.plan(1).stat().st_mtime
+        began = worker.folder.began(1)
         wrap(module.Accelerator, "save_state", save_state)

@@ -71,7 +71,7 @@ def _spill_without_a_loop(worker: Worker) -> None:
 def _doubt_own_resume(worker: Worker) -> None:
     """Where no loop has begun to tell that by its weights."""
     with worker.guard("saving"):
-        has_loaded = finder_of(worker).seen.newest_load > worker.folder.plan(1).stat().st_mtime
+        has_loaded = finder_of(worker).seen.newest_load > worker.folder.began(1)
         if has_loaded and not (worker.has_trained or _has_left_it_to_others(worker) or _is_tried_again(worker)):
             worker.doubt("resume", words.RESUMED_ITSELF)
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 from pathlib import Path
 
-from safelaunch.agent.checkpoint import files, store
+from safelaunch.agent.checkpoint import store
 from safelaunch.agent.runtime import identity
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.core import receipts
@@ -40,7 +40,7 @@ def set_aside(worker: Worker, target: Path | None) -> None:
     aside = _kept(worker).get(target) if target else None
     if target and aside and not aside.exists() and not target.is_symlink():
         with contextlib.suppress(FileNotFoundError):
-            if target.stat().st_mtime < files.began(worker):
+            if target.stat().st_mtime < worker.began:
                 target.rename(aside)
 
 

@@ -129,31 +129,31 @@ class FileGuard:
             self.made_up.add(target)
         return None
 
-    def _copy(self, original: Callable[..., Any], source: Any, target: Any, **options: Any) -> Any:
+    def _copy(self, original: Callable[..., Any], src: Any, dst: Any, **options: Any) -> Any:
         """An empty file stands in for the copy of one that may hold other weights than it did at this step."""
-        old, new = path_of(source), path_of(target)
+        old, new = path_of(src), path_of(dst)
         if self.stays(new):
-            return target
+            return dst
         if self._is_saving or not (old and new) or options.get("src_dir_fd") or options.get("dst_dir_fd"):
-            return original(source, target, **options)
+            return original(src, dst, **options)
         self._copies.add(new)
         if not self._may_be_wrong(old):
             self.made_up.discard(new)
-            return original(source, target, **options)
+            return original(src, dst, **options)
         new.unlink(missing_ok=True)
         new.touch()
         self.made_up.add(new)
-        return target
+        return dst
 
     def _may_be_wrong(self, path: Path) -> bool:
         if path in self.made_up or path in self._last_saved:
             return path in self.made_up or self._last_saved[path] > self.forwards
         return path.is_file() and self._since <= path.stat().st_mtime < self._began
 
-    def _copy_times(self, original: Callable[..., None], source: Any, target: Any, **options: Any) -> None:
+    def _copy_times(self, original: Callable[..., None], src: Any, dst: Any, **options: Any) -> None:
         """A script may delete its oldest checkpoint by them."""
-        if not self.stays(path_of(target)):
-            original(source, target, **options)
+        if not self.stays(path_of(dst)):
+            original(src, dst, **options)
 
     def _make_folder(self, original: Callable[..., None], path: Any, *args: Any, **options: Any) -> None:
         """The script may have wanted to delete it first."""
@@ -167,15 +167,15 @@ class FileGuard:
         """By this attempt or the earlier one."""
         return sorted({*self._targets, *self._last_saved})
 
-    def _rename(self, original: Callable[..., None], source: Any, target: Any, **options: Any) -> None:
-        old, new = path_of(source), path_of(target)
+    def _rename(self, original: Callable[..., None], src: Any, dst: Any, **options: Any) -> None:
+        old, new = path_of(src), path_of(dst)
         self._targets.update([new] if new and old in self._targets else [])
         if options or not (old and new):
-            original(source, target, **options)
+            original(src, dst, **options)
         elif self.stays(new) and not self.stays(old):
             shutil.rmtree(old) if old.is_dir() else old.unlink()
         elif not self.stays(old):
-            original(source, target)
+            original(src, dst)
             for each in [each for each in self.made_up | self._copies if each.is_relative_to(old)]:
                 moved = new / each.relative_to(old)
                 self._copies.update([moved] if each in self._copies else [])
@@ -266,11 +266,6 @@ def _sync(original: Callable[[Any], None], file: Any) -> None:
         original(file)
 
 
-def began(worker: Worker) -> float:
-    """This attempt did, by the clock of the file system."""
-    return worker.folder.plan(worker.attempt).stat().st_mtime
-
-
 @contextlib.contextmanager
 def as_they_are(worker: Worker, *, has_loaded: bool = True) -> Iterator[None]:
     """Around hooks that a resume runs a second time. `has_loaded`: they find other weights than they did."""
@@ -279,7 +274,7 @@ def as_they_are(worker: Worker, *, has_loaded: bool = True) -> Iterator[None]:
         if has_loaded:
             worker.doubt("resume", f"in a hook that ran a second time, {why}")
 
-    guard = FileGuard({}, began(worker), doubt)
+    guard = FileGuard({}, worker.began, doubt)
     with guard.patches:
         yield
     if path := guard.still_open():

@@ -32,7 +32,7 @@ class LogFiles:
         """Through Python's audit events, so that it does not matter how a file is opened."""
         folder = self._worker.folder
         if receipts.signed(folder):
-            self._since, self._until = (folder.plan(each).stat().st_mtime for each in (1, self._worker.attempt))
+            self._since, self._until = (folder.began(each) for each in (1, self._worker.attempt))
             self._is_watching = True
             sys.addaudithook(self._hear)
             atexit.register(self.settle)  # the training may have finished already

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from safelaunch.agent.checkpoint import files
 from safelaunch.agent.checkpoint.read_back import first_began, read_back_of
 from safelaunch.agent.runtime.status import Status
 from safelaunch.agent.runtime.worker import Worker
@@ -61,7 +60,7 @@ def take(worker: Worker, receipt: Receipt, status: Status) -> None:
 def _is_cleared(worker: Worker, folder: Path, since: float) -> bool:
     """Steps that were lost may have deleted an older save, but then they have left a newer one."""
     nearest = folder if folder.exists() else folder.parent
-    return not any(time < files.began(worker) for _, time in _files(worker, nearest, since))
+    return not any(time < worker.began for _, time in _files(worker, nearest, since))
 
 
 def _link(worker: Worker, source: Path, target: Path) -> None:

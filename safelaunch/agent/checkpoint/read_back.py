@@ -40,7 +40,7 @@ class ReadBack:
     def watch(self) -> None:
         folder = self._worker.folder
         if folder.has_begun_training():
-            self._since, self._until = (folder.plan(each).stat().st_mtime for each in (1, self._worker.attempt))
+            self._since, self._until = (folder.began(each) for each in (1, self._worker.attempt))
             sys.addaudithook(self._hear)
 
     def _hear(self, event: str, args: tuple[Any, ...]) -> None:

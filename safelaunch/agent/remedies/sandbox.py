@@ -30,9 +30,7 @@ class Sandbox(TorchDispatchMode):
         self.halves: set[torch.dtype] = set()  # the types of half precision that results have had
         self.saw_dropout_on_host = self.saw_class_weights = self.saw_mask_counted = False
         self.numbers: dict[int, torch.Tensor] = {}  # the results that are one number, by the place of their nodes
-        self._masks: weakref.WeakSet[Any] = (
-            weakref.WeakSet()
-        )  # storages of full masks, and of the masks and labels made of them
+        self._masks: weakref.WeakSet[Any] = weakref.WeakSet()  # storages of full masks, and of what is made of them
         self.special: set[int] = set()  # the labels that the pass ignores, or compares with
         self.writes: Counter[str] = Counter()
         named = list(tensors)

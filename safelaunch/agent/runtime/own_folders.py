@@ -32,7 +32,7 @@ class OwnFolders:
 
     def __init__(self, worker: Worker) -> None:
         self._worker, self._count = worker, itertools.count()
-        self._began = worker.folder.plan(worker.attempt).stat().st_mtime
+        self._began = worker.began
         lines = (line for path in worker.folder.made.glob("*") for line in path.read_text().split("\n")[:-1])
         self._earlier = set(map(json.loads, lines))
         shared = (worker.folder.root, worker.policy.checkpoint_dir, *map(os.environ.get, ("HF_HOME", "TORCH_HOME")))
@@ -92,7 +92,7 @@ class OwnFolders:
         return original(src, dst, *args, **options)
 
     def _is_from_earlier_attempts(self, path: pathlib.Path) -> bool:
-        since = self._worker.folder.plan(1).stat().st_mtime
+        since = self._worker.folder.began(1)
         inside = () if path.is_symlink() else path.rglob("*")
         return all(
             since <= os.lstat(each).st_mtime < self._began

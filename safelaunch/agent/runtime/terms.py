@@ -25,7 +25,8 @@ _MEAN, _SUM = 1, 2  # as torch numbers its reductions
 class Term:
     """A term is one number that is made of many, and then goes into the loss."""
 
-    name: str  # a loss with a term for each sample has other names in its parts
+    name: str  # of its operation
+    among: int  # terms in all; a loss with a term for each sample has fewer in its parts
     count: int  # of those many
     reduction: int | None
     value: float
@@ -38,6 +39,9 @@ class Term:
     def for_each(self) -> float:
         """What one of the many counts for."""
         return self.factor / self.count if self.reduction == _MEAN and self.count else self.factor
+
+
+Piece = tuple[float, Term]  # a part's term, with the weight of the part
 
 
 @contextlib.contextmanager
@@ -63,36 +67,47 @@ def _is_switched_off(node: Any) -> bool:
 def _term(node: Any, value: float, among: int) -> Term:
     name = node.name().partition("Backward")[0]
     reduction = {"Mean": _MEAN, "Sum": _SUM}.get(name) or getattr(node, "_saved_reduction", None)
-    return Term(f"{name}, one of {among}", graph.values_taken(node), reduction, value)
+    return Term(name, among, graph.values_taken(node), reduction, value)
 
 
 def miscounted(whole: Sequence[Term], parts: Sequence[tuple[float, Sequence[Term]]]) -> str | None:
     """Says what is wrong, if anything. Each part comes with its weight."""
     parts = [(weight, terms) for weight, terms in parts if weight]
-    if not parts or any([each.name for each in terms] != [each.name for each in whole] for _, terms in parts):
-        return None
+    are_alike = all(_outline(terms) == _outline(whole) for _, terms in parts)
     for place, term in enumerate(whole):
-        pieces = [(weight, terms[place]) for weight, terms in parts]
-        if not term.factor or not term.count or _adds_up(term, pieces):
+        pieces = [(weight, terms[place]) for weight, terms in parts] if are_alike else _repeats(term, whole, parts)
+        if not pieces or not term.factor or not term.count or _adds_up(term, pieces):
             continue
-        if term.value and all(each.count == term.count and _is_same(each, term) for _, each in pieces):
+        if term.value and all(_is_same(each, term) for _, each in pieces):
             return "a term of the loss that does not depend on the samples would count once for each part"
         if term.reduction and any(each.count < term.count for _, each in pieces) and _is_scaled(term, pieces):
             return "the loss adds a sum over the samples to a mean over them"
     return None
 
 
-def _adds_up(whole: Term, pieces: Sequence[tuple[float, Term]]) -> bool:
+def _outline(terms: Sequence[Term]) -> list[tuple[str, int]]:
+    return [(each.name, each.among) for each in terms]
+
+
+def _repeats(term: Term, whole: Sequence[Term], parts: Sequence[tuple[float, Sequence[Term]]]) -> list[Piece]:
+    """Where the parts have other terms than the whole, one can be found again only by its value, in each of them."""
+    found = [(weight, [each for each in terms if _is_same(each, term)]) for weight, terms in parts]
+    is_told = term.value and all(len(same) == 1 for _, same in found) and sum(_is_same(e, term) for e in whole) == 1
+    return [(weight, same[0]) for weight, same in found] if is_told else []
+
+
+def _adds_up(whole: Term, pieces: Sequence[Piece]) -> bool:
     shares = [weight * each.factor * each.value for weight, each in pieces]
     true = whole.factor * whole.value
     return bool(true) and abs(sum(shares) - true) <= _OFF * max(abs(true), sum(map(abs, shares)))
 
 
 def _is_same(first: Term, second: Term) -> bool:
-    return math.isclose(first.value, second.value, rel_tol=1e-4)
+    is_alike = (first.name, first.count) == (second.name, second.count)
+    return is_alike and math.isclose(first.value, second.value, rel_tol=1e-4)
 
 
-def _is_scaled(whole: Term, pieces: Sequence[tuple[float, Term]]) -> bool:
+def _is_scaled(whole: Term, pieces: Sequence[Piece]) -> bool:
     """This needs no values, which may be nought, or cancel out."""
     count = sum(each.count for _, each in pieces) or 1
     usual = sum(weight * each.for_each * each.count for weight, each in pieces) / count

@@ -132,6 +132,11 @@ class Worker:
         return self.plan.attempt
 
     @property
+    def began(self) -> float:
+        """This attempt did."""
+        return self.folder.began(self.attempt)
+
+    @property
     def settings(self) -> dict[str, Any]:
         return self.remedies.settings
 

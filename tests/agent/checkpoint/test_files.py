@@ -1,5 +1,6 @@
 import math
 import os
+import shutil
 from os import remove
 
 import pytest
@@ -18,6 +19,9 @@ from safelaunch.agent.checkpoint.files import FileGuard
         lambda path: save_file({"weight": torch.ones(1)}, path),
         lambda path: torch.jit.save(torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)), path),
         lambda path: remove(path),
+        lambda path: remove(path=path),
+        lambda path: shutil.copyfile(src=__file__, dst=path),
+        lambda path: os.link(src=__file__, dst=path),
     ],
 )
 def test_an_earlier_attempts_file_stays_however_the_script_names_the_function(tmp_path, write):

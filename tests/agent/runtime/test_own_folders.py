@@ -1,3 +1,4 @@
+import math
 import os
 import time
 from pathlib import Path
@@ -53,3 +54,18 @@ def test_a_hidden_folder_comes_back_empty_and_gets_its_files_with_the_loop(attem
     assert os.listdir("out") == next(os.walk("out"))[2] == ["config.json"]
     worker.has_trained = True
     assert sorted(os.listdir("out")) == ["best.pt", "config.json"] and not Path("next_fold").exists()
+
+
+@pytest.mark.parametrize("name", ["link", "symlink"])
+def test_a_relaunch_may_link_to_where_it_did_before_but_not_over_an_older_file(worker_with, tmp_path, name):
+    (older := tmp_path / "older.pt").write_text("another run's")
+    os.utime(older, (1, 1))
+    worker = worker_with()
+    for each, text in (("last.pt", "first attempt"), ("new.pt", "second attempt")):
+        (tmp_path / each).write_text(text)
+    folders = OwnFolders(worker)
+    folders._began = math.inf
+    folders._put(getattr(os, name), src=tmp_path / "new.pt", dst=tmp_path / "last.pt")
+    with pytest.raises(FileExistsError):
+        folders._put(getattr(os, name), src=tmp_path / "new.pt", dst=older)
+    assert ((tmp_path / "last.pt").read_text(), older.read_text()) == ("second attempt", "another run's")

@@ -13,6 +13,10 @@ def summed(model, inputs):
     return model(inputs).sum() / 1000
 
 
+def by_sample(model, inputs):
+    return sum(row.sum() for row in model(inputs)) / 1000
+
+
 def two_passes(model, inputs):
     return [dropout(model.embed(inputs["a"])) for _ in range(2)]
 
@@ -64,6 +68,7 @@ WRONG = {
     "a mean beside a sum": (lambda m, i: summed(m, i) + mse_loss(*two_passes(m, i)), "a sum over the samples"),
     "a small sum": (lambda m, i: mean(m, i) + 1e-9 * m.embed(i["a"]).square().sum(), "a sum over the samples"),
     "a penalty beside a sum": (lambda m, i: summed(m, i) + penalty(m), "once for each part"),
+    "a penalty beside a sum for each sample": (lambda m, i: by_sample(m, i) + penalty(m), "once for each part"),
     "a counted mask": (lambda m, i: masked(m, i, lambda x, mask: (x * mask).sum() / mask.sum()), "a random mask"),
     "a mask that picks": (lambda m, i: masked(m, i, lambda x, mask: x[mask.bool()].mean()), "a random mask"),
 }
@@ -75,6 +80,7 @@ RIGHT = {
     "R-Drop's mean": lambda m, i: mean(m, i) + mse_loss(*two_passes(m, i)),
     "two sums": lambda m, i: summed(m, i) + mse_loss(*two_passes(m, i), reduction="sum"),
     "a penalty beside a mean": lambda m, i: mean(m, i) + penalty(m),
+    "a penalty beside a mean for each sample": lambda m, i: by_sample(m, i) / len(i["a"]) + penalty(m),
     "a term that is switched off": lambda m, i: mean(m, i) + 0 * m.embed(i["a"]).sum(),
     "a sum that is divided beforehand": weighted_by_rows,
     "dropout by hand": lambda m, i: masked(m, i, lambda x, mask: (x * (mask / 0.3).expand_as(x)).mean()),

@@ -74,7 +74,7 @@ class Replay:
         self.patches.enter_context(scalers.replayed(lambda: self.readings.forwards in self.skipped))
         self.patches.enter_context(handovers.noted(self._hand_over))
         since, self.saved_at = (each.stat().st_mtime for each in (self.worker.folder.plan(1), Path(receipt.path)))
-        self.files = files.FileGuard(self.saved.get("saves", {}), files.began(self.worker), self.lack, since=since)
+        self.files = files.FileGuard(self.saved.get("saves", {}), self.worker.began, self.lack, since=since)
         commands.leave_out(self.files, self.lack)
         self._appends = Appends(read_back_of(self.worker).has_earlier_lines, self.files.patches)
         self.marking = contextlib.ExitStack()
