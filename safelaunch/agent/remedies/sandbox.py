@@ -28,7 +28,7 @@ class Sandbox(TorchDispatchMode):
         """`tensors` are the job's, with their names."""
         super().__init__()
         self.halves: set[torch.dtype] = set()  # the types of half precision that results have had
-        self.saw_dropout_on_host = self.saw_class_weights = self.saw_mask_counted = False
+        self.saw_dropout_on_host = self.saw_class_weights = self.saw_mask_counted = self.saw_noise = False
         self.numbers: dict[int, torch.Tensor] = {}  # the results that are one number, by the place of their nodes
         self._masks: weakref.WeakSet[Any] = weakref.WeakSet()  # storages of full masks, and of what is made of them
         self.special: set[int] = set()  # the labels that the pass ignores, or compares with
@@ -50,6 +50,8 @@ class Sandbox(TorchDispatchMode):
         if (place := _place_of(operation, "dropout" if is_recurrent else "dropout_p")) is not None:
             args = tuple(0.0 if index == place else value for index, value in enumerate(args))
             kwargs.pop("dropout_p", None)
+        elif torch.Tag.nondeterministic_seeded in getattr(operation, "tags", ()):
+            self.saw_noise |= operation is not aten.native_dropout.default
         place = 1 if operation in _COMPARISONS else _place_of(operation, "ignore_index")
         if place is not None and place < len(args) and type(args[place]) is int:
             self.special.add(args[place])

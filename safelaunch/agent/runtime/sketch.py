@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from safelaunch.agent.runtime import anatomy, graph, terms, tier
+from safelaunch.agent.runtime import anatomy, graph, term_weights, terms, tier
 
 _WIDTH, _DIRECTIONS = 1024, 8
 _MOST_UNSEEN = 2**15  # values; the projection of more may need room that only spill can make
@@ -39,6 +39,7 @@ class Sketch:
         self.logged: dict[str, Any] = {}  # likewise, but the training does not depend on them
         self.joiner: Any = None  # that will do so
         self.terms: list[terms.Term] = []
+        self.term_weights: list[tuple[Any, float]] = []
         self._values, self._leaves_zeros = values, leaves_zeros
         self._hooked: set[Any] = set()
 
@@ -56,6 +57,8 @@ class Sketch:
         with contextlib.ExitStack() as stack:
             stack.callback(self._hooked.difference_update, nodes)
             self.terms += [] if is_inner else stack.enter_context(terms.followed(roots, self._values))
+            for handle in () if is_inner else term_weights.hooked(roots, lambda *told: self.term_weights.append(told)):
+                stack.enter_context(handle)
             for node in nodes:
                 stack.enter_context(node.register_prehook(functools.partial(self._take, node.variable)))
             factor = self.scale * self.share

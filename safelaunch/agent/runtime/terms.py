@@ -18,7 +18,7 @@ from safelaunch.agent.runtime import graph
 
 _MOST_TERMS = 64  # a penalty may have one for each weight
 _OFF = 0.25  # with two parts, a term that is counted wrongly is off by a half or more
-_MEAN, _SUM = 1, 2  # as torch numbers its reductions
+MEAN, _SUM = 1, 2  # as torch numbers its reductions
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Term:
     @property
     def for_each(self) -> float:
         """What one of the many counts for."""
-        return self.factor / self.count if self.reduction == _MEAN and self.count else self.factor
+        return self.factor / self.count if self.reduction == MEAN and self.count else self.factor
 
 
 Piece = tuple[float, Term]  # a part's term, with the weight of the part
@@ -65,9 +65,13 @@ def _is_switched_off(node: Any) -> bool:
 
 
 def _term(node: Any, value: float, among: int) -> Term:
-    name = node.name().partition("Backward")[0]
-    reduction = {"Mean": _MEAN, "Sum": _SUM}.get(name) or getattr(node, "_saved_reduction", None)
-    return Term(name, among, graph.values_taken(node), reduction, value)
+    return Term(node.name().partition("Backward")[0], among, graph.values_taken(node), reduction_of(node), value)
+
+
+def reduction_of(node: Any) -> int | None:
+    """None if it is not known to be a mean or a sum."""
+    by_name = {"Mean": MEAN, "Sum": _SUM}.get(node.name().partition("Backward")[0])
+    return by_name or getattr(node, "_saved_reduction", None)
 
 
 def miscounted(whole: Sequence[Term], parts: Sequence[tuple[float, Sequence[Term]]]) -> str | None:

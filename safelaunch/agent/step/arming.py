@@ -120,7 +120,7 @@ class Arming:
             if self._works and not (kind.trains or is_nested or any(work.kind.trains for work in self._works)):
                 self.close()
             sizes, failed = sizes_of(inputs), self.worker.settings.get("spill", math.inf)
-            has_failed = failed <= 1 or (not kind.is_treated and peaks.is_like(sizes, failed))
+            has_failed = failed <= 1 or ((kind.has_failed or not kind.is_treated) and peaks.is_like(sizes, failed))
             is_wanted = self._goes_first and (kind.peaks.may_not_fit(sizes) or (kind.trains and bool(self._suspects)))
             if has_failed or is_wanted or self._works:
                 self._begin(kind, sizes, on_overflow, eager=has_failed or (is_wanted and kind.has_failed))

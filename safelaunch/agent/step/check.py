@@ -15,6 +15,7 @@ from safelaunch.agent.runtime import device, failures, peers, traces
 from safelaunch.agent.runtime.batch import Batch
 from safelaunch.agent.runtime.patching import nothing
 from safelaunch.agent.runtime.sketch import Comparison
+from safelaunch.agent.runtime.term_weights import TermWeights
 from safelaunch.agent.step import form, writes
 from safelaunch.agent.step.planner import LossOf
 from safelaunch.agent.step.trial import DRAWS, Outcome, Runner, Trials
@@ -25,6 +26,8 @@ from safelaunch.core.rungs import PLAIN, Capability, Treatment
 _PARTS_AFTER_FAILURES = 3
 _MOST_PIECES = 4  # of one batch, while they leave its weighting open
 _LONE_ROW = "a part of one row"
+_MISWEIGHTED = "in some batches the loss does not weight the samples as it did in the checks"
+_UNLIKE = "the loss has a term that only some of the samples have"
 _TOO_LARGE = "too little of a batch fits in memory at once to compare the results"
 
 
@@ -40,7 +43,7 @@ class Checker:
     def __init__(self, runner: Runner) -> None:
         self.runner, self.planner, self.site = runner, runner.planner, runner.site
         self.worker, self.status, self.strategy = self.site.worker, self.site.status, self.site.strategy
-        self.schedule = checking.Schedule()
+        self.schedule, self._term_weights = checking.Schedule(), TermWeights()
         self._switches: form.Switches | None = None
         self._buffers: writes.Tensors | None = None  # those that can be put back
         self._tensors: writes.Tensors | None = None
@@ -128,17 +131,18 @@ class Checker:
         parts = batch.split(range(batch.rows), self.planner.treatment.part_tokens or 1, 1, trim=found.trims)
         return found.is_contested(batch, parts, self._tolerance)
 
-    def note_results(self, results: Iterable[Any], *, may_stop: bool) -> None:
+    def note_results(self, results: Iterable[Any], *, may_stop: bool, rerun: Callable[[str], Any] = nothing) -> None:
         """Of a real part. A loss that has changed by a way that we could not see beforehand shows in its graph.
 
-        `may_stop`: the pass can still be taken back, so that this very batch is checked."""
+        `may_stop`: the pass can still be taken back, so that this very batch is checked. Failing that, `rerun` is
+        given the reason to run it again once it is through, and says whether it can."""
         found, schedule = self.planner.weighting, self.schedule
         has_new_log, self._has_new_log = self._has_new_log, False
         if not (self.planner.treatment.part_tokens and found and not found.inexact):
             return
         features, detail = form.of_graph(results), "a batch that was not checked had a new kind of loss"
         if self._is_fresh:
-            if not self._unchecked_form <= features or self._may_have_missed(features):
+            if not self._unchecked_form <= features or (self._may_have_missed(features) and not rerun(_UNLIKE)):
                 self.worker.write(Unverified("micro_batch", detail, self.status.step))
             schedule.known, self._unchecked_form = schedule.known | features, set()
             return
@@ -151,10 +155,27 @@ class Checker:
                 place.put(key, value)
             self._is_stopped = True
             raise form.Changed
-        if new:
+        if new and (has_written or not rerun(_UNLIKE)):
             self._unchecked_form |= new
             if schedule.bring_forward():
                 self.worker.write(Unverified("micro_batch", detail, self.status.step, until_checked=True))
+
+    def weigher(self, rerun: Callable[[str], Any] = nothing) -> Callable[[Iterable[Any], float], None]:
+        """For the parts of one real batch, which the loss may weight otherwise than we do."""
+
+        def on_difference() -> None:
+            if not rerun(_MISWEIGHTED):
+                self.worker.doubt("micro_batch", _MISWEIGHTED)
+
+        found = self.planner.weighting
+        is_vouched_for = self.planner.treatment.part_tokens and found and not found.inexact
+        return self._term_weights.of_batch(on_difference) if is_vouched_for else nothing
+
+    def before_rerun(self, batch: Batch, why: str, *, is_second: bool) -> None:
+        """The first comes after a check. That may have had room only for samples which do not show the fault."""
+        self._is_stopped = not is_second
+        if is_second:
+            self.planner.drop("micro_batch", why, batch)
 
     def note_logged(self, names: set[str]) -> None:
         """By a part of a training batch, before its backward."""
@@ -270,6 +291,7 @@ class Checker:
         may_trim = (
             planner.weighting.trims if planner.weighting else not (planner.loss_is_outside or self.site.evaluating)
         )
+        may_trim &= not strategy.agree([truth.sandbox.saw_noise])[0]  # its strength may depend on the padded length
         verdict = self._in_parts(trials, replace(whole, trims=may_trim), treatment, truth)
         if verdict.against and strategy.agree([may_trim and min(piece.ends) < piece.length])[0]:
             verdict = self._in_parts(trials, whole, treatment, truth)
@@ -310,6 +332,9 @@ class Checker:
             against = against or f"`{name}` cannot be put together from the parts of a batch"
         if errors[best] <= self._tolerance:
             against = against or comparison.wrong_term(weights[best])
+            told = [(weight, each.term_weights) for weight, each in zip(weights[best], tried.sketches)]
+            if self._has_own_loss and self.planner.weighting:
+                self._term_weights.learn(told, self._tolerance, is_uneven=self.planner.weighting.is_uneven)
         return self._agreed(comparison, errors[best], against)
 
     def _known_obstacle(self) -> str | None:

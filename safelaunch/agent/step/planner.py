@@ -190,7 +190,8 @@ class BatchPlanner:
         if key not in self._kinds:
             name = "an evaluation batch" if self.evaluating else "a batch"
             first = Peaks(1 if self.evaluating else _FIRST_BATCHES)
-            self._kinds[key] = Kind(name, first, trains=not self.evaluating, is_treated=key is not None)
+            is_lighter = self.treatment.rungs not in ((), ("allocator",))
+            self._kinds[key] = Kind(name, first, trains=not self.evaluating, is_treated=is_lighter)
         return self._kinds[key]
 
     def _note_overflow(self, shape: Shape, treatment: Treatment, is_too_dear: bool) -> None:

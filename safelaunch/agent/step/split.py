@@ -15,6 +15,7 @@ from safelaunch.agent.remedies.micro_batch import Part
 from safelaunch.agent.remedies.stand_in import made_real
 from safelaunch.agent.runtime import graph
 from safelaunch.agent.runtime.batch import Batch
+from safelaunch.agent.runtime.patching import nothing
 from safelaunch.agent.runtime.rng import Draws
 from safelaunch.agent.runtime.traces import Inputs
 from safelaunch.agent.step import outputs
@@ -90,15 +91,18 @@ class Split:
         results, lengths = list[Any](), set[int]()  # parts with as many nodes in their graphs have the same form
         is_first = not self._shapes  # or else it computes a large output, and no loss
         used = UsedWeights(self.strategy, applies=is_first and len(turns) > 1 and torch.is_grad_enabled())
-        for turn in turns:
+        checker = self.executor.checker
+        weigh = checker.weigher() if is_first and self.has_loss else nothing
+        for turn, part in zip(turns, self.turns):
             before = graph.nodes_made()
             with used.part():
                 results.append(again(turn) if torch.is_grad_enabled() else turn())
                 used.note(results[-1])
+            weigh(results[-1], part.weight)
             if is_first and (length := graph.nodes_made() - before) not in lengths:
                 lengths.add(length)
                 may_stop = self.replica is None and self.executor.is_in_forward
-                self.executor.checker.note_results(results[-1], may_stop=may_stop)
+                checker.note_results(results[-1], may_stop=may_stop)
         used.settle()
         rows, weights = [part.rows for part in self.parts], [part.weight for part in self.parts]
         if not self.turns[0].trims and any(map(outputs.differ_in_width, zip(*results))):

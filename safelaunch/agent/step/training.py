@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -49,6 +50,9 @@ class TrainingPass(Pass):
         self._queue, self._losses = [self._whole], list[Any]()
         self._before = self._start = self._versions()
         self._has_failed = self._has_graph = self._is_spoilt = False
+        self._why_rerun: str | None = None
+        self._has_rerun = False
+        self._weigh: Callable[[Any, float], None] = nothing
 
     def train(self, earlier: Accumulation) -> Any:
         self._earlier, backward.state.reentered = earlier, False
@@ -82,20 +86,21 @@ class TrainingPass(Pass):
         try:
             return self._in_parts(treatment)
         except Exception as error:
-            if not (isinstance(error, form.Changed) or failures.is_failed_allocation(error)):
-                # The parts before it may have had each other's inputs, and come through all the same.
-                if self._versions() == versions:
-                    self._queue, self._losses = undivided, self._losses[:counted]
-                else:
-                    self._is_spoilt |= not self.strategy.armed
+            is_expected = isinstance(error, form.Changed) or failures.is_failed_allocation(error)
+            if self._versions() == versions and not (is_expected and self.parts):  # the next treatment may be no split
+                self._queue, self._losses = undivided, self._losses[:counted]
+            elif not is_expected:  # the parts before it may have had each other's inputs, and come through all the same
+                self._is_spoilt |= not self.strategy.armed
             raise
 
     def _in_parts(self, treatment: Treatment) -> Any:
         self._before = self._versions()
         self._queue = self._divided(treatment)
         used = UsedWeights(self.strategy, applies=len(self._queue) > 1)
+        weighers = functools.cache(lambda batch: self.executor.checker.weigher(self._ask_rerun))
         while self._queue:
             owed, self._before = self._queue[0], self._versions()
+            self._weigh = weighers(owed.part.batch)
             self.worker.enter("forward")
             with (
                 backward.leaving_out(owed.done),
@@ -116,6 +121,8 @@ class TrainingPass(Pass):
                 self.parts.append(len(owed.part.rows))
             self._queue.pop(0)
         used.settle()
+        if self._why_rerun:  # only now, so that each row has been counted once by the job's metrics
+            self._rerun(self._why_rerun)
         return sum(self._losses[1:], self._losses[0])
 
     def _note_second_backward(self) -> None:
@@ -126,14 +133,34 @@ class TrainingPass(Pass):
             self._is_spoilt = True
             raise form.Changed
 
+    def _can_rerun(self) -> bool:
+        """All gradients of the step can be thrown away and made anew."""
+        strategy = self.strategy
+        has_gone_out = strategy.lockstep or strategy.armed or self._earlier.is_synced
+        is_lasting = gradients.are_consumed_in_backward(strategy.parameters) or self._passes_leave_traces()
+        return "redo" in self.executor.status.can and not (has_gone_out or is_lasting)
+
+    def _ask_rerun(self, why: str) -> bool:
+        self._why_rerun = self._why_rerun or (why if self._can_rerun() else None)
+        return self._why_rerun is not None
+
+    def _rerun(self, why: str) -> None:
+        self._why_rerun = None
+        if not self._can_rerun():
+            return self.worker.doubt("micro_batch", why)
+        self.executor.checker.before_rerun(self.batch, why, is_second=self._has_rerun)
+        self._is_spoilt = self._has_rerun = True
+        raise form.Changed
+
     def _before_backward(self, roots: Any) -> None:
         self._has_graph = True
+        self._weigh(roots, backward.state.weight or 0)
         self.planner.note_peak()
         if not backward.state.done:  # the pass that failed has shown them already
             self._note_results(roots)
 
     def _note_results(self, roots: Any) -> None:
-        self.executor.checker.note_results(roots, may_stop=not (self.parts or self._has_failed))
+        self.executor.checker.note_results(roots, may_stop=not (self.parts or self._has_failed), rerun=self._ask_rerun)
 
     def _divided(self, treatment: Treatment) -> list[_Owed]:
         executor, weighting = self.executor, self.planner.weighting
@@ -150,11 +177,12 @@ class TrainingPass(Pass):
 
     @contextlib.contextmanager
     def salvaging(self) -> Iterator[bool]:
+        has_parts = bool(self.parts)
         redoable = not self.strategy.lockstep and self._update_queue()
         if self.strategy.armed and not self._has_failed:
             self._start = self._versions()
         self._has_failed = True
-        with contextlib.nullcontext() if self.parts else super().salvaging():
+        with contextlib.nullcontext() if has_parts else super().salvaging():
             yield redoable
 
     def _update_queue(self) -> bool:
@@ -166,7 +194,7 @@ class TrainingPass(Pass):
         if finished and not (self._is_spoilt or strategy.can_tell_finished(self._before)):
             return False
         if self._is_spoilt or (finished and backward.state.reentered and not strategy.armed):
-            self._is_spoilt = False
+            self._is_spoilt, self.parts = False, []
             for parameter in strategy.parameters:
                 parameter.grad = None
             queue[:], self._losses = [*(replace(owed, counts=False) for owed in self._earlier.batches), self._whole], []

@@ -1,0 +1,110 @@
+"""Losses that weight their samples alike in every batch that is checked, and otherwise in a later one."""
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy
+
+from safelaunch.agent.runtime.batch import Batch
+from safelaunch.agent.step.split import Split
+from safelaunch.agent.step.training import Accumulation, TrainingPass
+from safelaunch.core.memory import Appetite, Budget
+from safelaunch.core.records import Checked, Lossy, Remedies, Unverified
+from tests.agent.step.bench import SPLIT, batch, mean
+
+
+def given(*, is_odd, rows=8, ends=None):
+    inputs = batch(ends or (40,) * rows).inputs
+    depth, intent = torch.linspace(1, 9, rows), torch.full((rows,), -100)
+    if is_odd:
+        depth[5], intent[5] = 20.0, 3 if ends else -100
+    return Batch({**inputs, "depth": depth, "intent": intent})
+
+
+def errors(model, inputs):
+    return (model(inputs).mean(1) - inputs["depth"]).abs()
+
+
+def in_range(inputs):
+    return inputs["depth"] < 10
+
+
+def intent(model, inputs):
+    return cross_entropy(model.head(model.embed(inputs["a"][:, 0])), inputs["intent"])
+
+
+UNEVEN = (40, 12, 30, 7, 22, 9, 33, 5)
+CHANGING = {
+    "a count": (lambda m, i: (errors(m, i) * in_range(i)).sum() / in_range(i).sum(), None),
+    "a count in Python": (lambda m, i: (errors(m, i) * in_range(i)).sum() * (1 / in_range(i).sum().item()), None),
+    "a selection": (lambda m, i: errors(m, i)[in_range(i)].mean(), None),
+    "a rare label": (lambda m, i: mean(m, i) + intent(m, i).nan_to_num(), UNEVEN),
+    "a rare term": (lambda m, i: mean(m, i) + (intent(m, i) if (i["intent"] >= 0).any() else 0), UNEVEN),
+}
+STEADY = {
+    "a mean": lambda m, i: errors(m, i).mean(),
+    "a sum": lambda m, i: errors(m, i).sum(),
+    "a sum of means over the samples": lambda m, i: m(i).mean(0).sum(),
+    "a penalty": lambda m, i: errors(m, i).mean() + m.head.weight.square().mean() + m.head.bias.abs().sum(),
+    "a mask without a count": lambda m, i: (errors(m, i) * in_range(i)).mean(),
+    "labels": lambda m, i: cross_entropy(m.head(m.embed(i["a"][:, 0])), i["a"][:, 1]),
+}
+
+
+def train(bench, each, *, room_for=None):
+    """Returns how far its gradient is from the true one."""
+
+    def run(inputs):
+        (loss := bench.loss(inputs)).backward()
+        return loss.detach()
+
+    def gradient():
+        found = torch.cat([weight.grad.flatten() for weight in bench.model.parameters() if weight.grad is not None])
+        bench.model.zero_grad()
+        return found
+
+    bench.worker.remedies = Remedies(budget=Budget(80, 1000, Appetite(activations=1), "cpu"))
+    if room_for:
+        bench.checker._tokens_that_fit = lambda _: room_for * 40
+    TrainingPass(bench.executor, each, each.inputs, run, None).train(Accumulation())
+    bench.executor.status.step += 1
+    split = gradient()
+    run(each.inputs)
+    return float((split - (true := gradient())).norm() / true.norm())
+
+
+@pytest.mark.parametrize("room_for", [None, 3])
+@pytest.mark.parametrize("name", CHANGING)
+def test_a_batch_that_was_weighted_wrongly_runs_again_and_gives_the_true_gradient(bench_of, name, room_for):
+    loss, ends = CHANGING[name]
+    bench = bench_of(loss)
+    apart = [train(bench, given(is_odd=step == 5, ends=ends), room_for=room_for) for step in range(6)]
+    assert bench.executor.status.treated >= 5 and bench.planner.weighting.inexact
+    assert max(apart) < 1e-5 and not bench.records(Unverified) and not bench.records(Lossy)
+
+
+@pytest.mark.parametrize("name", STEADY)
+def test_one_that_is_weighted_rightly_brings_no_check_though_its_parts_are_of_other_sizes(bench_of, name):
+    bench = bench_of(STEADY[name])
+    apart = [train(bench, given(is_odd=step == 5, rows=8 + (step >= 3))) for step in range(7)]
+    assert max(apart) < 1e-5 and not bench.planner.weighting.inexact and not bench.records(Unverified)
+    assert max(each.step for each in bench.records(Checked)) == 3
+
+
+@pytest.mark.parametrize("is_odd", [False, True])
+def test_where_the_script_has_its_loss_already_the_run_is_in_doubt(bench_of, is_odd):
+    bench = bench_of(CHANGING["a selection"][0])
+    assert bench.treat(given(is_odd=False))
+    Split(bench.executor, given(is_odd=is_odd), SPLIT, has_loss=True).output(bench.loss).backward()
+    assert bool(bench.records(Unverified)) == is_odd
+
+
+@pytest.mark.parametrize("strength", [0, 1e-7])
+def test_the_padding_stays_where_a_pass_draws_noise_that_may_depend_on_it(bench_of, strength):
+    def loss(model, inputs):
+        return mean(model, inputs) + (strength and strength * torch.empty(()).uniform_())
+
+    bench = bench_of(loss)
+    bench.executor.status.shuffles_apart = True
+    inputs = batch().inputs
+    assert bench.treat(Batch({**inputs, "attention_mask": inputs["c"]}))
+    assert bench.planner.weighting.trims == (not strength)
