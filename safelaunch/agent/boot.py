@@ -70,9 +70,12 @@ def enter(after_import: AfterImport) -> None:
     with worker.guard("folders"):
         own_folders_of(worker).install()
     if worker.attempt > 1:
+        from safelaunch.agent.checkpoint import stand_ins
         from safelaunch.agent.checkpoint.log_files import log_files_of
         from safelaunch.agent.checkpoint.read_back import read_back_of
 
+        with worker.guard("folders"):
+            stand_ins.clear_away(worker)
         with worker.guard("log files"):
             log_files_of(worker).watch()
             read_back_of(worker).watch()

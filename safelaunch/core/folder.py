@@ -106,6 +106,10 @@ class RunFolder:
     def draws(self, attempt: int, stage: str, rank: int) -> Path:
         return self.attempt(attempt) / f"draws-{stage}-{rank}.v1"
 
+    def stand_ins(self, attempt: int) -> Path:
+        """For each process that is in a replay, the files that it has made, a line for each."""
+        return self.attempt(attempt) / "stand-ins.v1"
+
     def earlier_logs(self, attempt: int) -> Path:
         """Copies of those that this attempt has emptied."""
         return self.attempt(attempt) / "logs"

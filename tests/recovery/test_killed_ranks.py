@@ -63,6 +63,13 @@ def test_what_is_lost_with_it_is_named(jobs, habit, why):
 
 
 @rare
+def test_so_are_its_buffers_where_a_callback_has_loaded_the_model_first(jobs):
+    script = LIGHTNING.replace("[own, stopping, best]", "[own, callbacks.WeightAveraging()]")
+    run, _ = pair(jobs, script.replace("best.best_model_score", "0"), "norm", ranks=2, fault="kill")
+    assert (run.status, run.report["fidelity"]) == (0, "unverified") and "such as BatchNorm's" in run.said, run.said
+
+
+@rare
 @pytest.mark.parametrize(("use", "fidelity"), [("self.mean.compute()", "unverified"), ("self.mean", "identical")])
 def test_its_share_of_a_metric_is_doubted_if_the_script_computes_that(jobs, use, fidelity):
     methods = f"""

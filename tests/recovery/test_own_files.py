@@ -116,6 +116,27 @@ for epoch in range(6):
         save(model.state_dict(), "last.bin")
         size = subprocess.run(["wc", "-c", "last.bin"], cwd=out, capture_output=True).stdout
         save(model.state_dict(), f"{epoch}.bin") if size else None
+    elif habit == "unnamed":
+        save(model.state_dict(), "last.bin")
+        Path("score.sh").write_text(f"cp {out}/last.bin {out}/$1.bin")
+        subprocess.run(["sh", "score.sh", str(epoch)])
+    elif habit == "unrelated":
+        save(model.state_dict(), "last.bin")
+        subprocess.run(["uname"]), os.system("date")
+    elif habit == "archived":
+        save(model.state_dict(), "partial/model.bin")
+        shutil.make_archive(f"archive{epoch}", "gztar", out / "partial")
+        [shutil.unpack_archive(f"archive{each}.tar.gz", out / str(each)) for each in range(6) if epoch == 5]
+    elif habit == "into_a_folder":
+        (out / "backup").mkdir(parents=True, exist_ok=True)
+        save(model.state_dict(), f"{epoch}.bin")
+        shutil.move(out / f"{epoch}.bin", out / "backup")
+    elif habit == "killed_again":
+        save(model.state_dict(), f"{epoch}.bin")
+        (out / f"{epoch - 2}.bin").unlink() if epoch > 1 else None
+        if epoch == 1 and Path("failed").exists() and is_to_fail("again"):
+            Path("failedagain").touch()
+            os.kill(os.getpid(), 9)
     elif habit == "whole_folders":
         save(model.state_dict(), "partial/model.bin")
         shutil.move(out / "partial", out / f"{epoch}")
@@ -152,6 +173,11 @@ Path("result").write_text(repr((saved, others)))
         pytest.param("command", "stamped", 0, marks=rare),
         pytest.param("scorer", "fixed", 0, marks=rare),
         pytest.param("whole_folders", "fixed", 8, marks=rare),
+        pytest.param("unnamed", "fixed", 0, marks=rare),
+        pytest.param("unrelated", "fixed", 8, marks=rare),
+        pytest.param("archived", "fixed", 0, marks=rare),
+        pytest.param("into_a_folder", "fixed", 8, marks=rare),
+        pytest.param("killed_again", "fixed", 8, marks=rare),
         pytest.param("by_age", "fixed", 8, marks=rare),
         pytest.param("safetensors", "stamped", 8, marks=rare),
     ],

@@ -23,6 +23,8 @@ from safelaunch.agent.runtime import own_code, own_folders
 from safelaunch.agent.runtime.patching import nothing, replaced, wrapped
 from safelaunch.agent.runtime.worker import Worker
 
+_KEEPING_OPEN = ("tarfile", "bz2")  # they have taken `open` under a name of their own
+
 
 class FileGuard:
     """The script does to its files what it did before. One that is there stays, and one that has moved is copied."""
@@ -45,6 +47,7 @@ class FileGuard:
         self._keys, self._seen = Keys(), set[str]()  # of the script's saves
         self._copies: set[Path] = set()  # that this guard has made, which have the time of their originals
         self._at_the_last: Callable[[], None] = nothing
+        self.before_making: Callable[[Path], None] = nothing  # a file or a folder that was not there
         self._is_saving = False  # by one saver, which may call another
         savers: list[tuple[Any, str]] = [
             (each, "save") for each in (torch, torch.jit.ScriptModule, torch.jit.RecursiveScriptModule)
@@ -55,7 +58,7 @@ class FileGuard:
             sys.modules.get(f"{package}.plugins.io.torch_io") for package in ("lightning.fabric", "lightning_fabric")
         )
         savers += [(each, "_atomic_save") for each in fabrics if hasattr(each, "_atomic_save")]
-        scripts = own_code.modules()
+        scripts = [*own_code.modules(), *filter(None, map(sys.modules.get, _KEEPING_OPEN))]
         for owners, wrapper in (
             (savers, self._save),
             (((os, "replace"), (os, "rename")), self._rename),
@@ -114,6 +117,8 @@ class FileGuard:
         elif target is None:
             self._lack("the script saves tensors to memory, where they cannot be followed")
         earlier = path_of(self._earlier.get(self._keys.of(self.forwards, target))) if target else None
+        if target:
+            self.before_making(target)
         with replaced(self, "_is_saving", True):
             original(*args, **kwargs)
         if target and earlier and target != earlier:
@@ -137,7 +142,8 @@ class FileGuard:
         if self._is_saving or not (old and new) or options.get("src_dir_fd") or options.get("dst_dir_fd"):
             return original(src, dst, **options)
         self._copies.add(new)
-        if not self._may_be_wrong(old):
+        self.before_making(new)
+        if not self.may_be_wrong(old):
             self.made_up.discard(new)
             return original(src, dst, **options)
         new.unlink(missing_ok=True)
@@ -145,7 +151,7 @@ class FileGuard:
         self.made_up.add(new)
         return dst
 
-    def _may_be_wrong(self, path: Path) -> bool:
+    def may_be_wrong(self, path: Path) -> bool:
         if path in self.made_up or path in self._last_saved:
             return path in self.made_up or self._last_saved[path] > self.forwards
         return path.is_file() and self._since <= path.stat().st_mtime < self._began
@@ -175,6 +181,7 @@ class FileGuard:
         elif self.stays(new) and not self.stays(old):
             shutil.rmtree(old) if old.is_dir() else old.unlink()
         elif not self.stays(old):
+            self.before_making(new)
             original(src, dst)
             for each in [each for each in self.made_up | self._copies if each.is_relative_to(old)]:
                 moved = new / each.relative_to(old)

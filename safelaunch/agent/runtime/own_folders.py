@@ -82,8 +82,11 @@ class OwnFolders:
         return original(src, dst, *args, **options)
 
     def _move(self, original: Callable[..., Any], src: Any, dst: Any, *args: Any, **options: Any) -> Any:
-        """A folder would go into the one that it became the first time."""
+        """A file would refuse the folder that has it already, and a folder would go into the one that it became."""
         whole = self._whole(dst, {})
+        if whole and not os.path.isdir(src):
+            inside = pathlib.Path(dst, os.path.basename(src))
+            dst = str(inside) if inside.is_file() and self._is_from_earlier_attempts(inside) else dst
         is_alike = whole and os.path.isdir(src) and os.path.isdir(whole) and os.listdir(whole)
         if is_alike and {*os.listdir(dst)} <= {*os.listdir(src)} and self._is_from_earlier_attempts(pathlib.Path(dst)):
             with interruptions.suppress(OSError):  # on another disk

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -52,7 +53,9 @@ def _of_labels(tell: Tell, key: Hashable, made: tuple[Any, ...], _: Any) -> None
 def _are_alike(parts: Sequence[tuple[float, float]], power: int, tolerance: float) -> bool:
     """Each part is its weight, and what one of its values counts for."""
     values = [value / weight**power for weight, value in parts]
-    return not max(values) - min(values) > _ONE_PART * tolerance * max(values)
+    if not math.isfinite(sum(values)):  # a part that counts nothing divides by nought, which the whole does not
+        return not any(map(math.isfinite, values))
+    return max(values) - min(values) <= _ONE_PART * tolerance * max(values)
 
 
 class TermWeights:

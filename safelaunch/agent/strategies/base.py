@@ -24,6 +24,11 @@ Buffer = Callable[[torch.Tensor], torch.Tensor]
 Offers = dict[Capability, "str | None"]
 
 
+def digest_of_buffers(model: nn.Module) -> str:
+    buffers = filter(tier.is_plain, anatomy.lasting_buffers(model).values())
+    return plain_values.digest(list(map(traces.fingerprint, buffers)))
+
+
 class Strategy:
     """A strategy is the way in which a model is spread. In this one, a single process holds all of it."""
 
@@ -31,6 +36,7 @@ class Strategy:
     sharded = False
     may_run_ahead = True  # `saver` keeps what the host changes in a step
     armed = False  # a wrapper waits for this batch's gradients, and may have sent some
+    unloaded_buffers: str | None = None  # their digest, where the job's hooks load a checkpoint before we do
 
     def __init__(self, worker: Worker, model: nn.Module, optimizers: list[Any]) -> None:
         self.worker, self.optimizers, outer = worker, optimizers, anatomy.unwrapped(model)
@@ -203,8 +209,7 @@ class Strategy:
         """Of those that no other rank will give this one."""
         if self.sharded or (identity.place()[0] and self.shares_buffers()):
             return None
-        buffers = filter(tier.is_plain, anatomy.lasting_buffers(self.model).values())
-        return plain_values.digest(list(map(traces.fingerprint, buffers)))
+        return digest_of_buffers(self.model)
 
     def trained_digest(self) -> str | None:
         return None if self.sharded else tensors.trained_digest(self.optimizers)

@@ -61,7 +61,7 @@ class DdpStrategy(Strategy):
     def load(self, path: Path) -> None:
         """Each forward begins with the first rank's buffers, so no other rank's can stand in for those."""
         is_lost = not identity.place()[0] and copies_of_ranks.was_killed(path)
-        before = self.buffers_digest() if is_lost else None
+        before = (self.unloaded_buffers or self.buffers_digest()) if is_lost else None
         super().load(path)
         self.ddp.require_forward_param_sync = True  # as after a step; an evaluation in a replay has switched it off
         if is_lost and self.buffers_digest() != before:

@@ -35,7 +35,7 @@ def intent(model, inputs):
 UNEVEN = (40, 12, 30, 7, 22, 9, 33, 5)
 CHANGING = {
     "a count": (lambda m, i: (errors(m, i) * in_range(i)).sum() / in_range(i).sum(), None),
-    "a count in Python": (lambda m, i: (errors(m, i) * in_range(i)).sum() * (1 / in_range(i).sum().item()), None),
+    "a count in Python": (lambda m, i: (errors(m, i) * in_range(i)).sum() * (1 / max(1, int(in_range(i).sum()))), None),
     "a selection": (lambda m, i: errors(m, i)[in_range(i)].mean(), None),
     "a rare label": (lambda m, i: mean(m, i) + intent(m, i).nan_to_num(), UNEVEN),
     "a rare term": (lambda m, i: mean(m, i) + (intent(m, i) if (i["intent"] >= 0).any() else 0), UNEVEN),
@@ -50,7 +50,7 @@ STEADY = {
 }
 
 
-def train(bench, each, *, room_for=None):
+def train(bench, each, *, room_for=None, budget=120):
     """Returns how far its gradient is from the true one."""
 
     def run(inputs):
@@ -62,7 +62,7 @@ def train(bench, each, *, room_for=None):
         bench.model.zero_grad()
         return found
 
-    bench.worker.remedies = Remedies(budget=Budget(80, 1000, Appetite(activations=1), "cpu"))
+    bench.worker.remedies = Remedies(budget=Budget(budget, 1000, Appetite(activations=1), "cpu"))
     if room_for:
         bench.checker._tokens_that_fit = lambda _: room_for * 40
     TrainingPass(bench.executor, each, each.inputs, run, None).train(Accumulation())
@@ -79,14 +79,19 @@ def test_a_batch_that_was_weighted_wrongly_runs_again_and_gives_the_true_gradien
     bench = bench_of(loss)
     apart = [train(bench, given(is_odd=step == 5, ends=ends), room_for=room_for) for step in range(6)]
     assert bench.executor.status.treated >= 5 and bench.planner.weighting.inexact
-    assert max(apart) < 1e-5 and not bench.records(Unverified) and not bench.records(Lossy)
+    assert sum(apart) < 1e-5 and not bench.records(Unverified) and not bench.records(Lossy)
+
+
+def test_so_does_one_with_a_part_that_divides_by_nought(bench_of):
+    bench = bench_of(CHANGING["a count"][0])
+    assert all(train(bench, given(is_odd=step == 5), budget=60) < 1e-5 for step in range(6))
 
 
 @pytest.mark.parametrize("name", STEADY)
 def test_one_that_is_weighted_rightly_brings_no_check_though_its_parts_are_of_other_sizes(bench_of, name):
     bench = bench_of(STEADY[name])
     apart = [train(bench, given(is_odd=step == 5, rows=8 + (step >= 3))) for step in range(7)]
-    assert max(apart) < 1e-5 and not bench.planner.weighting.inexact and not bench.records(Unverified)
+    assert sum(apart) < 1e-5 and not bench.planner.weighting.inexact and not bench.records(Unverified)
     assert max(each.step for each in bench.records(Checked)) == 3
 
 

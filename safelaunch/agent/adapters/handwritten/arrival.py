@@ -192,11 +192,10 @@ class Arrival:
             return
         self._has_released = True
         left_out = self._replay.files.left_out() if self.state.is_own else None
-        saved_at = self._replay.saved_at
-        read_back_of(self.worker).has_caught_up(saved_at, left_out)
+        read_back_of(self.worker).has_caught_up(self._replay.saved_at, left_out)
         if path := self._replay.files.still_open():
             self._lack(f"the script is in the middle of writing {path.name}")
-        if path := self._replay.files.clear_away(self.saved.get("kept", []), saved_at):
+        if path := self._replay.release_files(self.saved.get("kept", [])):
             self._lack(
                 f"the script's {path.name} is gone or overwritten, and could only be saved again with untrained weights"
             )

@@ -15,31 +15,72 @@ from typing import Any
 
 from safelaunch.agent.checkpoint.files import FileGuard
 from safelaunch.agent.runtime.patching import wrapped
+from safelaunch.core import interruptions
+from safelaunch.watch.reads import Reads
 
 _BETWEEN_WORDS = re.compile(r"""[\s"'=;&|<>]+""")
+_GIVES = "the script gives {} to another program"
 _A_PATH = re.compile(r"(?!/dev/)[^:*?]*/[^:*?]*")  # of one file on this machine
 
 
-def leave_out(guard: FileGuard, lack: Callable[[str], None]) -> None:
-    def is_done(command: Any, folder: Any = None, *, is_read: bool = False) -> bool:
+class Commands:
+    """One that names such a file is left out. Any other runs, and the kernel tells whether it has read one."""
+
+    def __init__(self, guard: FileGuard, lack: Callable[[str], None]) -> None:
+        self._guard, self._lack = guard, lack
+        self._reads: Reads | None = None
+        self._children: list[subprocess.Popen[Any]] = []
+        guard.patches.enter_context(wrapped(os, "system", self._system))
+        guard.patches.enter_context(wrapped(subprocess.Popen, "__init__", self._start))
+        guard.patches.callback(self._stop_watching)
+
+    def _is_done(self, command: Any, folder: Any = None, *, is_read: bool = False) -> bool:
         """Not if the script wants its output, or if it has a file to make, as in a new output folder."""
-        words = words_of(command)
+        guard, words = self._guard, words_of(command)
         named = next((each for each in guard.saved() if is_named(each, words, Path(folder or "").absolute())), None)
         paths = (Path(folder or "", word).absolute() for word in words if _A_PATH.fullmatch(word))
         if named and (is_read or not (guard.stays(named) and all(map(guard.stays, paths)))):
-            lack(f"the script gives {named.name} to another program")
+            self._lack(_GIVES.format(named.name))
         return bool(named)
 
-    def system(original: Callable[[Any], int], command: Any) -> int:
-        return 0 if is_done(command) else original(command)
+    def _system(self, original: Callable[[Any], int], command: Any) -> int:
+        if self._is_done(command):
+            return 0
+        self._watch()
+        status = original(command)
+        self.look()
+        return status
 
-    def start(original: Callable[..., None], child: Any, args: Any, *others: Any, **options: Any) -> None:
-        if is_done(args, options.get("cwd"), is_read=options.get("stdout") not in (None, subprocess.DEVNULL)):
-            args, options = "true", {**options, "executable": None}
-        original(child, args, *others, **options)
+    def _start(self, original: Callable[..., None], child: Any, args: Any, *others: Any, **options: Any) -> None:
+        if self._is_done(args, options.get("cwd"), is_read=options.get("stdout") not in (None, subprocess.DEVNULL)):
+            original(child, "true", *others, **{**options, "executable": None})
+        else:
+            self._watch()
+            original(child, args, *others, **options)
+            self._children.append(child)
 
-    guard.patches.enter_context(wrapped(os, "system", system))
-    guard.patches.enter_context(wrapped(subprocess.Popen, "__init__", start))
+    def _watch(self) -> None:
+        for path in filter(self._guard.may_be_wrong, filter(Path.is_file, self._guard.saved())):
+            try:
+                self._reads = self._reads or Reads()
+                self._reads.watch(path)
+            except OSError as error:
+                interruptions.pass_on(error)
+                self._lack(f"the script starts another program, which may read {path.name}")
+
+    def look(self) -> None:
+        """The kernel does not say who has read, so it watches only while a command may be running."""
+        self._children = [each for each in self._children if each.poll() is None]
+        path = self._reads.first() if self._reads else None
+        if not self._children:
+            self._stop_watching()
+        if path:
+            self._lack(_GIVES.format(path.name))
+
+    def _stop_watching(self) -> None:
+        if self._reads:
+            self._reads.close()
+        self._reads = None
 
 
 def words_of(command: Any) -> list[str]:

@@ -7,6 +7,7 @@ they did. The model only pretends to answer. At the step that was saved, an `Arr
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
@@ -24,7 +25,7 @@ from safelaunch.agent.adapters.handwritten.readings import Recital
 from safelaunch.agent.adapters.handwritten.script_draws import ScriptDraws
 from safelaunch.agent.adapters.handwritten.sightings import Sightings, written_at
 from safelaunch.agent.adapters.handwritten.spool import Spool
-from safelaunch.agent.checkpoint import draw_marks, files, omissions, store
+from safelaunch.agent.checkpoint import draw_marks, files, omissions, stand_ins, store
 from safelaunch.agent.checkpoint.loop_state import LoopState
 from safelaunch.agent.checkpoint.read_back import read_back_of
 from safelaunch.agent.loop import Loop
@@ -75,7 +76,8 @@ class Replay:
         self.patches.enter_context(handovers.noted(self._hand_over))
         since, self.saved_at = (each.stat().st_mtime for each in (self.worker.folder.plan(1), Path(receipt.path)))
         self.files = files.FileGuard(self.saved.get("saves", {}), self.worker.began, self.lack, since=since)
-        commands.leave_out(self.files, self.lack)
+        self.files.before_making = functools.partial(stand_ins.note, self.worker)
+        self._commands = commands.Commands(self.files, self.lack)
         self._appends = Appends(read_back_of(self.worker).has_earlier_lines, self.files.patches)
         self.marking = contextlib.ExitStack()
         self.marking.enter_context(torch.compiler.set_stance("force_eager"))
@@ -159,6 +161,7 @@ class Replay:
         self.check_course()
         self.readings.advance(count)
         self._appends.forward_begins()
+        self._commands.look()
         self.files.forwards, self.made_up.lacks_gradients = count, False
         self.note_use((args, kwargs))
         self.draws.are_right = False
@@ -214,11 +217,19 @@ class Replay:
             weight, gradient = self._gradients.popitem()
             weight.grad = gradient
 
+    def release_files(self, kept: list[str]) -> Path | None:
+        """As `FileGuard.clear_away`."""
+        self._commands.look()
+        lacking = self.files.clear_away(kept, self.saved_at)
+        stand_ins.release(self.worker)
+        return lacking
+
     def abandon(self, why: str) -> NoReturn:
         readings.now.in_charge = None
         self.patches.close()
         self.marking.close()
         self.files.clear_away([])
+        stand_ins.release(self.worker)
         groups = self.loop.checkpoints.store.groups()
         certain = (group[0] for group in groups if not group[0].is_tentative and receipts.is_whole(group))
         earlier = next(certain, None) if self.has_arrived and self.receipt.is_tentative else None

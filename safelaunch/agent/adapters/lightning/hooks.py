@@ -32,6 +32,7 @@ from safelaunch.agent.loop import following
 from safelaunch.agent.runtime import rng
 from safelaunch.agent.runtime.patching import nothing, replaced, wrapped
 from safelaunch.agent.runtime.worker import Worker
+from safelaunch.agent.strategies.base import digest_of_buffers
 from safelaunch.core import words
 
 
@@ -54,6 +55,7 @@ class LightningHooks:
         self._has_validated = self.owed.get("has_validated", False)
         self._until_an_epoch = patches.enter_context(contextlib.ExitStack())
         self._made_from: list[Any] | None = None  # the loaders, if the script makes them again and again
+        self._unloaded_buffers: str | None = None
         self._pending = False  # there are gradients that no step has used
         self._hook(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self.restore_callbacks)
         self._hook(trainer, "_run_stage", self.run_stage)
@@ -73,6 +75,7 @@ class LightningHooks:
         if receipt is None:
             return
         if Path(receipt.path, HOOKED).exists():
+            self._unloaded_buffers = digest_of_buffers(trainer.lightning_module)
             hooked = torch.load(Path(receipt.path, HOOKED), map_location="cpu", weights_only=False)
             self.call._call_lightning_module_hook(trainer, "on_load_checkpoint", hooked)
             self.call._call_callbacks_on_load_checkpoint(trainer, hooked)
@@ -155,6 +158,7 @@ class LightningHooks:
     def _begin(self) -> None:
         trainer = self.trainer
         self.loop = loop = LightningLoop(self.worker, trainer)
+        loop.strategy.unloaded_buffers = self._unloaded_buffers
         self.means = Means(trainer, loop.steps.metrics)
         per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
         by_epochs = (trainer.max_epochs or 0) * math.ceil(per_epoch) if math.isfinite(per_epoch) else 0

@@ -186,7 +186,7 @@ def _metrics_of(module: Any, callbacks: list[Any]) -> dict[str, Any]:
         search.enter(type(owner).__name__, owner)
     seen: set[Any] = set()
     named = (each for name, root in {"": module, **search.metrics}.items() for each in root.named_modules(seen, name))
-    metrics = {name: each for name, each in named if isinstance(each, kind)}
+    metrics = {name: each for name, each in named if isinstance(each, kind) and "_defaults" in vars(each)}
     places.tallied.update({id(each): each for each in metrics.values()})
     return metrics
 
