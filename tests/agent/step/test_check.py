@@ -60,13 +60,13 @@ def test_dropout_does_not_rule_out_a_split_where_the_samples_have_a_generator_of
 @pytest.mark.parametrize("is_allowed", [True, False])
 def test_what_cannot_be_checked_is_unverified_or_is_not_used(bench_of, monkeypatch, is_allowed):
     bench = bench_of(mean, lossy_split=is_allowed)
-    monkeypatch.setattr(bench.checker, "_tokens_that_fit", lambda _: 4)
+    monkeypatch.setattr(bench.checker._judge, "_tokens_that_fit", lambda _: 4)
     assert (bench.treat(), bool(bench.records(Unverified))) == (is_allowed, is_allowed)
 
 
 def test_a_piece_that_leaves_the_weighting_open_is_followed_by_another(bench_of, monkeypatch):
     bench = bench_of(lambda model, inputs: (model(inputs).mean(1) * (1 + 0 * inputs["class"])).mean())
-    monkeypatch.setattr(bench.checker, "_tokens_that_fit", lambda _: 80)
+    monkeypatch.setattr(bench.checker._judge, "_tokens_that_fit", lambda _: 80)
     given = Batch({**batch((40,) * 6).inputs, "class": torch.tensor([1, 0, 2, 0, 3, 1])})
     assert bench.treat(given) and not bench.records(Unverified)
     assert bench.planner.weighting.of(given, [1, 3]) == pytest.approx(1 / 3)

@@ -42,7 +42,7 @@ def test_where_the_pass_can_be_stopped_that_very_batch_is_checked(bench_of):
 @pytest.mark.parametrize(("tokens", "is_doubted"), [(240, False), (120, True)])
 def test_a_term_that_one_part_has_may_have_been_outside_the_piece(bench_of, monkeypatch, tokens, is_doubted):
     bench = bench_of(lambda model, inputs: model(inputs).mean())
-    monkeypatch.setattr(bench.checker, "_tokens_that_fit", lambda _: tokens)
+    monkeypatch.setattr(bench.checker._judge, "_tokens_that_fit", lambda _: tokens)
     given = batch([40] * 6)
     assert bench.treat(given)
     loss = bench.loss(given.inputs)

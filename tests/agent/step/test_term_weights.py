@@ -64,7 +64,7 @@ def train(bench, each, *, room_for=None, budget=120):
 
     bench.worker.remedies = Remedies(budget=Budget(budget, 1000, Appetite(activations=1), "cpu"))
     if room_for:
-        bench.checker._tokens_that_fit = lambda _: room_for * 40
+        bench.checker._judge._tokens_that_fit = lambda _: room_for * 40
     TrainingPass(bench.executor, each, each.inputs, run, None).train(Accumulation())
     bench.executor.status.step += 1
     split = gradient()
