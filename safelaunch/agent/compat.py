@@ -184,6 +184,7 @@ TABLE: dict[str, tuple[Names, ...]] = {
         Names(ON_CHECKPOINTS, "torch", "ops.aten._local_scalar_dense ops.aten.lift_fresh"),
         Names((), "torch", "_foreach_zero_"),
         Names(ON_CHECKPOINTS, "torch.jit", "RecursiveScriptModule.save ScriptModule.save"),
+        Names(ON_CHECKPOINTS, "torch.jit", "RecursiveScriptModule._save_for_lite_interpreter"),
         Names(ON_CHECKPOINTS, "queue:Queue", "put"),
         Names(ON_CHECKPOINTS, "multiprocessing.queues", "Queue.put JoinableQueue.put"),
         Names(ON_CHECKPOINTS, "multiprocessing.process:BaseProcess", "__init__"),

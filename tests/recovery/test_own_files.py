@@ -77,7 +77,8 @@ def test_draws_that_a_cache_has_spared_are_made_up_for_if_the_first_batch_is_the
 
 
 SAVING = """
-import glob, json, shutil, subprocess, safetensors.torch
+import copy, glob, json, pickle, shutil, subprocess, safetensors.torch
+from concurrent import futures
 habit, stamp = sys.argv[1], sys.argv[2]
 out = Path(f"runs/{time.time() if stamp == 'stamped' else 'one'}")
 torch.manual_seed(0)
@@ -131,6 +132,29 @@ for epoch in range(6):
         (out / "backup").mkdir(parents=True, exist_ok=True)
         save(model.state_dict(), f"{epoch}.bin")
         shutil.move(out / f"{epoch}.bin", out / "backup")
+    elif habit == "folder_into_a_folder":
+        (out / "backup").mkdir(parents=True, exist_ok=True)
+        save(model.state_dict(), f"{epoch}/model.bin")
+        shutil.move(out / f"{epoch}", out / "backup")
+    elif habit == "arrays":
+        __import__("numpy").savez(f"{epoch}.npz", scores=[score] * 999)
+        __import__("numpy").save(f"{epoch}.npy", [score] * 999)
+    elif habit == "pickled":
+        Path("last").write_bytes(pickle.dumps(epoch))
+        os.system("cp last best") if epoch == 1 else None
+        save(model.state_dict(), f"{pickle.loads(Path('best').read_bytes())}.bin") if epoch == 5 else None
+    elif habit == "listed":
+        save(model.state_dict(), "last.bin")
+        Path("sizes.txt").write_text("") if epoch == 0 else None
+        os.system(f"wc -c {out}/last.bin >> sizes.txt")
+        save(model.state_dict(), f"{len(Path('sizes.txt').read_text())}.bin") if epoch == 5 else None
+    elif habit == "scored_aside":
+        scored = futures.ThreadPoolExecutor().submit(lambda each: float(each(inputs).sum()), copy.deepcopy(model))
+        save({"weight": torch.tensor(scored.result())}, f"{epoch}.bin")
+    elif habit == "torn":
+        out.mkdir(parents=True, exist_ok=True)
+        write = (lambda _, path: path.touch()) if epoch == 3 and is_to_fail() else torch.save
+        futures.ThreadPoolExecutor().submit(write, model.state_dict(), out / f"{epoch}.bin").result()
     elif habit == "killed_again":
         save(model.state_dict(), f"{epoch}.bin")
         (out / f"{epoch - 2}.bin").unlink() if epoch > 1 else None
@@ -177,6 +201,12 @@ Path("result").write_text(repr((saved, others)))
         pytest.param("unrelated", "fixed", 8, marks=rare),
         pytest.param("archived", "fixed", 0, marks=rare),
         pytest.param("into_a_folder", "fixed", 8, marks=rare),
+        pytest.param("folder_into_a_folder", "fixed", 8, marks=rare),
+        pytest.param("arrays", "fixed", 8, marks=rare),
+        pytest.param("pickled", "fixed", 8, marks=rare),
+        pytest.param("listed", "fixed", 0, marks=rare),
+        pytest.param("scored_aside", "fixed", 0, marks=rare),
+        pytest.param("torn", "fixed", 0, marks=rare),
         pytest.param("killed_again", "fixed", 8, marks=rare),
         pytest.param("by_age", "fixed", 8, marks=rare),
         pytest.param("safetensors", "stamped", 8, marks=rare),

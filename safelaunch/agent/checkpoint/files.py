@@ -12,6 +12,7 @@ import shutil
 import sys
 import threading
 import weakref
+import zipfile
 from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,7 @@ class FileGuard:
         self._last_saved = {Path(path): int(name.partition("/")[0]) for name, path in earlier.items()}
         self.made_up: set[Path] = set()
         self._has_refused = False  # to delete a file, so the script may have been misled about which is the oldest
+        self._thread, self._torn = threading.get_ident(), list[Path]()
         self._opened: Any = None
         self._stand_ins: weakref.WeakKeyDictionary[Any, Path] = weakref.WeakKeyDictionary()
         self._keys, self._seen = Keys(), set[str]()  # of the script's saves
@@ -52,6 +54,8 @@ class FileGuard:
         savers: list[tuple[Any, str]] = [
             (each, "save") for each in (torch, torch.jit.ScriptModule, torch.jit.RecursiveScriptModule)
         ]
+        if hasattr(torch.jit.RecursiveScriptModule, "_save_for_lite_interpreter"):
+            savers.append((torch.jit.RecursiveScriptModule, "_save_for_lite_interpreter"))
         if importlib.util.find_spec("safetensors"):  # the script may import it only when it saves
             savers.append((importlib.import_module("safetensors.torch"), "serialize_file"))
         fabrics = (
@@ -111,6 +115,7 @@ class FileGuard:
             self._at_the_last()
             return original(*args, **kwargs)
         if target and self._is_old(target) and target not in self.made_up:
+            self._note_if_torn(target)
             return own_folders.show(target)
         if target is None and self._opened and not self._opened.closed:  # a tensor is being pickled
             target = path_of(self._opened.name)
@@ -133,6 +138,13 @@ class FileGuard:
         elif target:
             self.made_up.add(target)
         return None
+
+    def _note_if_torn(self, path: Path) -> None:
+        """The earlier attempt may have ended while another thread was still writing it."""
+        if threading.get_ident() != self._thread and path.is_file():
+            with io.FileIO(path) as file:
+                start = file.read(2)
+                self._torn += [path] * (not start or (start == b"PK" and not zipfile.is_zipfile(file)))
 
     def _copy(self, original: Callable[..., Any], src: Any, dst: Any, **options: Any) -> Any:
         """An empty file stands in for the copy of one that may hold other weights than it did at this step."""
@@ -204,9 +216,12 @@ class FileGuard:
         if not {"w", "b"} <= set(mode):
             return original(file, mode, *args, **kwargs)
         is_old = self._is_old(path)
-        self._opened = original(os.devnull if is_old else file, mode, *args, **kwargs)
+        self._opened = _Sink() if is_old else original(file, mode, *args, **kwargs)
+        if path:
+            self._targets.add(path)
         if path and is_old:
             self._stand_ins[self._opened] = path
+            self._note_if_torn(path)
         return self._opened
 
     def still_open(self) -> Path | None:
@@ -225,7 +240,7 @@ class FileGuard:
             path.unlink(missing_ok=True)
         left = [path for path in left if not self._bring_along(path, until)]
         unknown = [path for path in left if not (self._has_refused and path in self._last_saved)]
-        return next(iter([*unknown, *(Path(each) for each in kept if not self._is_old(Path(each)))]), None)
+        return next(iter([*unknown, *self._torn, *(Path(each) for each in kept if not self._is_old(Path(each)))]), None)
 
     def _bring_along(self, path: Path, until: float) -> bool:
         for new, old in self._folders.items():
@@ -234,6 +249,26 @@ class FileGuard:
                 shutil.copy2(earlier, path)
                 return True
         return False
+
+
+class _Sink(io.FileIO):
+    """The null device, with the position that a file would have. A zip archive, as NumPy's, is laid out by that."""
+
+    def __init__(self) -> None:
+        super().__init__(os.devnull, "w+")
+        self._position = self._size = 0
+
+    def write(self, data: Any) -> int:
+        self._position += (count := memoryview(data).nbytes)
+        self._size = max(self._size, self._position)
+        return count
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
 
 
 def _where_they_part(first: Path, second: Path) -> tuple[Path, Path]:
@@ -247,7 +282,6 @@ class _Sealed(FileGuard):
     """To this thread, every file is one that stays as it is."""
 
     def __init__(self) -> None:
-        self._thread = threading.get_ident()
         super().__init__({}, 0, nothing)
 
     def _make_folder(self, original: Callable[..., None], path: Any, *args: Any, **options: Any) -> None:
@@ -259,6 +293,8 @@ class _Sealed(FileGuard):
 
     def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         is_muted = "r" not in mode and self._is_old(path_of(file))
+        if is_muted and "b" in mode:
+            return _Sink()
         return original(*(os.devnull, mode.replace("x", "w")) if is_muted else (file, mode), *args, **kwargs)
 
 

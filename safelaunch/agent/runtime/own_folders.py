@@ -82,11 +82,15 @@ class OwnFolders:
         return original(src, dst, *args, **options)
 
     def _move(self, original: Callable[..., Any], src: Any, dst: Any, *args: Any, **options: Any) -> Any:
-        """A file would refuse the folder that has it already, and a folder would go into the one that it became."""
+        """A folder would refuse what it has got already. A folder that was renamed would go into the one it became."""
         whole = self._whole(dst, {})
-        if whole and not os.path.isdir(src):
-            inside = pathlib.Path(dst, os.path.basename(src))
-            dst = str(inside) if inside.is_file() and self._is_from_earlier_attempts(inside) else dst
+        inside = pathlib.Path(dst, pathlib.Path(src).name) if whole else None
+        if inside and inside.exists() and self._is_from_earlier_attempts(inside):
+            if inside.is_dir() and os.path.isdir(src):
+                shutil.copytree(src, inside, dirs_exist_ok=True)
+                shutil.rmtree(src)
+                return str(inside)
+            dst = str(inside)
         is_alike = whole and os.path.isdir(src) and os.path.isdir(whole) and os.listdir(whole)
         if is_alike and {*os.listdir(dst)} <= {*os.listdir(src)} and self._is_from_earlier_attempts(pathlib.Path(dst)):
             with interruptions.suppress(OSError):  # on another disk

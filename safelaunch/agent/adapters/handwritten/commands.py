@@ -20,7 +20,7 @@ from safelaunch.watch.reads import Reads
 
 _BETWEEN_WORDS = re.compile(r"""[\s"'=;&|<>]+""")
 _GIVES = "the script gives {} to another program"
-_A_PATH = re.compile(r"(?!/dev/)[^:*?]*/[^:*?]*")  # of one file on this machine
+_A_PATH = re.compile(r"(?!/dev/)[^:*?]*/[^:*?]*|\w[\w.-]*\.[a-z]\w{0,4}")  # of one file on this machine
 
 
 class Commands:

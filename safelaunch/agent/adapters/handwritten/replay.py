@@ -96,10 +96,12 @@ class Replay:
 
     def _hand_over(self, values: Any, is_leaving: bool) -> None:
         """A copy of the weights is most likely on its way into a file, and those are guarded in this process."""
-        marks = () if self.made_up.is_paused else map(self.made_up.mark_of, outputs.leaves(values))
-        if any(mark and (is_leaving or not mark.follows_weights) for mark in marks):
-            to = "process" if is_leaving else "thread"
+        given, to = [] if self.made_up.is_paused else outputs.leaves(values), "process" if is_leaving else "thread"
+        if any(mark and (is_leaving or not mark.follows_weights) for mark in map(self.made_up.mark_of, given)):
             self.lack(f"the script gives the model's results to another {to}, where they cannot be followed")
+        models = (each for each in given if issubclass(type(each), torch.nn.Module))
+        if any(self.made_up.mark_of(weight) for model in models for weight in model.parameters()):
+            self.lack(f"the script gives the model to another {to}, which would find untrained weights")
 
     def check_first_batch(self, digest: str | None) -> None:
         if self.state.is_own and self.saved.get("first_batch") not in (None, digest):
