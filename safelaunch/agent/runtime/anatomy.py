@@ -63,7 +63,10 @@ def head(model: nn.Module) -> nn.Module | None:
             return found if hasattr(found, "weight") else None
     vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
     linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
-    return linears[-1] if linears and linears[-1].out_features in vocabularies else None
+    if linears and linears[-1].out_features in vocabularies:
+        return linears[-1]
+    tables = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)}
+    return next((each for each in reversed(linears) if id(each._parameters.get("weight")) in tables), None)
 
 
 def stepped(optimizers: Iterable[Any]) -> list[Any]:

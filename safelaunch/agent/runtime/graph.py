@@ -27,6 +27,10 @@ _NOT_LINEAR = {
     "Pow",
 }
 _NOT_LINEAR |= {"Reciprocal", "Relu", "Rsqrt", "Sigmoid", "Softplus", "Sqrt", "Tanh"}
+_PICKING = "Cat Index MaskedFill MaskedSelect NanToNum Select Slice Stack Where"
+_SHAPING = "Clone Expand Permute ReshapeAlias Squeeze T ToCopy Transpose UnsafeView Unsqueeze View"
+_LINEAR = frozenset(f"Add Mean Neg Sub Sum {_PICKING} {_SHAPING}".split())
+_MOST_LINEAR = 256
 
 
 def behind(roots: Sequence[Any], *, until: Collection[Any] = ()) -> Iterator[Any]:
@@ -77,6 +81,19 @@ def totals(roots: Sequence[Any]) -> Iterator[Any]:
             else:
                 yield node
                 waiting += _stacked_numbers(node)
+
+
+def summands(roots: Sequence[Any]) -> list[Any]:
+    """The nodes whose results are only picked, scaled and added up on their way to the roots."""
+    nodes, found = list(dict.fromkeys(roots)), []
+    for node in nodes:
+        name, inputs = node.name().partition("Backward")[0], following(node)
+        is_scaling = (name == "Mul" and sum(map(bool, inputs)) == 1) or (name == "Div" and not any(inputs[1:]))
+        if (name in _LINEAR or is_scaling) and len(nodes) < _MOST_LINEAR:
+            nodes += [each for each in dict.fromkeys(inputs) if each and each not in nodes]
+        elif not hasattr(node, "variable"):
+            found.append(node)
+    return found
 
 
 def _stacked_numbers(node: Any) -> list[Any]:

@@ -9,53 +9,97 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from safelaunch.agent.runtime import graph, terms
+from safelaunch.core.checking import FINE
 
-_MOST_TERMS = 16
+_MOST_TERMS = 64
 _MOST_LOGITS = 2**22  # their gradient is read once
 _ONE_PART = 8  # may be so many times further off than a check allows for the whole batch
 # What a value counts for is alike in all parts either with the part's weight, as in a mean over the samples, or
 # without, as in a penalty. These are the powers of that weight by which it is divided.
 _POWERS = frozenset({0, 1})
-Tell = Callable[[Hashable, float], None]
 
 
-def hooked(roots: Iterable[Any], tell: Tell, wanted: Mapping[Hashable, Any] | None = None) -> Iterator[Any]:
+class Weights(NamedTuple):
+    """These are the weights of one term's values in one part."""
+
+    largest: float
+    total: float | None = None  # for those that may have factors of their own, such as a mask
+
+
+Tell = Callable[[Hashable, Weights], None]
+Seen = Sequence[tuple[float, Weights]]  # each with the weight of its part, which they include
+
+
+def hooked(roots: Iterable[Any], tell: Tell, wanted: Container[Hashable] | None = None) -> Iterator[Any]:
     """Gives the handles of hooks that will `tell` of each term."""
-    nodes = sorted(graph.totals([getattr(root, "grad_fn", None) for root in roots]), key=graph.place_of)
-    for place, node in enumerate(nodes if len(nodes) <= _MOST_TERMS else ()):
-        key = place, len(nodes), node.name()
+    tops = [node for root in roots if (node := getattr(root, "grad_fn", None)) and root.numel() == 1]
+    for key, node in _named(graph.totals(tops), "total"):
         if (wanted is None or key in wanted) and (reduction := terms.reduction_of(node)):
-            count = graph.values_taken(node)
-            if "NllLoss" not in key[2]:
-                shared_by = count if reduction == terms.MEAN else 1
-                yield node.register_prehook(functools.partial(_of_factor, tell, key, shared_by))
+            count = graph.values_taken(node) if reduction == terms.MEAN else 1
+            if "NllLoss" not in node.name() or reduction != terms.MEAN:
+                yield node.register_prehook(functools.partial(_of_factor, tell, key, count))
             elif 0 < count <= _MOST_LOGITS:  # only the node knows how many labels it has ignored
                 yield node.register_hook(functools.partial(_of_labels, tell, key))
+    summands = [node for node in graph.summands(tops) if node not in tops]
+    groups = defaultdict[Hashable, list[Any]](list, {key: [node] for key, node in _named(summands, "summand")})
+    for node in summands:  # together too, since a loop over the samples may leave some out
+        groups[node.name()].append(node)
+    for key, nodes in groups.items():
+        if wanted is None or key in wanted:
+            hook = functools.partial(_of_summands, tell, key, len(nodes), [])
+            yield from (node.register_prehook(hook) for node in nodes)
+
+
+def _named(found: Iterable[Any], kind: str) -> list[tuple[Hashable, Any]]:
+    nodes = sorted(found, key=graph.place_of)
+    return [((kind, place, len(nodes), node.name()), node) for place, node in enumerate(nodes[:_MOST_TERMS])]
 
 
 def _of_factor(tell: Tell, key: Hashable, shared_by: int, given: tuple[Any, ...]) -> None:
     if given[0] is not None:
-        tell(key, abs(float(given[0])) / shared_by if shared_by else 0)
+        tell(key, Weights(abs(float(given[0])) / shared_by if shared_by else 0))
 
 
 def _of_labels(tell: Tell, key: Hashable, made: tuple[Any, ...], _: Any) -> None:
     if made[0] is not None:
-        with torch.no_grad():
-            tell(key, float(torch.linalg.vector_norm(made[0], float("inf"))))
+        tell(key, Weights(_norm(made[0], math.inf)))
 
 
-def _are_alike(parts: Sequence[tuple[float, float]], power: int, tolerance: float) -> bool:
-    """Each part is its weight, and what one of its values counts for."""
-    values = [value / weight**power for weight, value in parts]
+def _of_summands(tell: Tell, key: Hashable, count: int, found: list[tuple[float, float]], given: Any) -> None:
+    found.append((_norm(given[0], math.inf), _norm(given[0], 1)))
+    if len(found) == count:
+        largest, totals = zip(*found)
+        found.clear()
+        tell(key, Weights(max(largest), sum(totals)))
+
+
+def _norm(values: Any, order: float) -> float:
+    if not (type(values) is torch.Tensor and values.layout == torch.strided and values.numel()) or values.is_nested:
+        return 0
+    return float(torch.linalg.vector_norm(values.detach(), order))
+
+
+def _are_alike(values: Sequence[float], tolerance: float) -> bool:
     if not math.isfinite(sum(values)):  # a part that counts nothing divides by nought, which the whole does not
         return not any(map(math.isfinite, values))
-    return max(values) - min(values) <= _ONE_PART * tolerance * max(values)
+    return max(values) - min(values) <= tolerance * max(values)
+
+
+def _count_alike(seen: Seen, power: int, tolerance: float) -> bool:
+    return _are_alike([each.largest / weight**power for weight, each in seen], _ONE_PART * tolerance)
+
+
+def _are_shares(seen: Seen) -> bool:
+    """They add up to the same in each part, so that where one value counts for less, the others count for more."""
+    totals = [each.total / weight for weight, each in seen if each.total is not None]
+    return not totals or not math.isfinite(sum(totals)) or _are_alike(totals, FINE)
 
 
 class TermWeights:
@@ -70,20 +114,20 @@ class TermWeights:
         """From the parts of a check, each with its weight and with what its hooks have told.
 
         `is_uneven`: the rows had different weights, so a term that counts anything has been seen to follow them."""
-        found: dict[Hashable, list[tuple[float, float]]] = {}
+        found = defaultdict[Hashable, list[tuple[float, Weights]]](list)
         parts = [(weight, told) for weight, told in parts if weight]
         for weight, told in parts:
-            for key, value in told:
-                found.setdefault(key, []).append((weight, weight * value))
-        for key, each in found.items():
-            is_open = len(each) == len(parts) > 1 and not (is_uneven and any(value for _, value in each))
-            left = self._powers.get(key, _POWERS) if is_open else ()
-            self._powers[key] = frozenset(power for power in left if _are_alike(each, power, tolerance))
+            for key, (largest, total) in told:
+                found[key].append((weight, Weights(weight * largest, total and weight * total)))
+        for key, seen in found.items():
+            is_open = len(seen) == len(parts) > 1 and not (is_uneven and any(each.largest for _, each in seen))
+            left = self._powers.get(key, _POWERS) if is_open and _are_shares(seen) else ()
+            self._powers[key] = frozenset(power for power in left if _count_alike(seen, power, tolerance))
         self._watched, self._tolerance = {key: each for key, each in self._powers.items() if each}, tolerance
 
     def of_batch(self, on_difference: Callable[[], None]) -> Callable[[Iterable[Any], float], None]:
         """Gives what to call before each part's backward, with its results and its weight."""
-        seen: dict[Hashable, list[tuple[float, float]]] = {}
+        found = defaultdict[Hashable, list[tuple[float, Weights]]](list)
 
         def follow(roots: Iterable[Any], weight: float) -> None:
             watched = self._watched
@@ -91,10 +135,9 @@ class TermWeights:
                 return
             turns = {key: itertools.count() for key in watched}  # a script may go through the graph more than once
 
-            def tell(key: Hashable, value: float) -> None:
-                parts = seen.setdefault((key, next(turns[key])), [])
-                parts.append((weight, value))
-                if not any(_are_alike(parts, power, self._tolerance) for power in watched[key]):
+            def tell(key: Hashable, told: Weights) -> None:
+                (seen := found[key, next(turns[key])]).append((weight, told))
+                if _are_shares(seen) and not any(_count_alike(seen, each, self._tolerance) for each in watched[key]):
                     on_difference()
 
             list(hooked(roots, tell, watched))

@@ -52,3 +52,10 @@ def test_a_layer_with_experts_stays_whole():
 def test_so_does_one_that_has_adapters_throughout():
     model = peft.inject_adapter_in_model(peft.LoraConfig(target_modules="all-linear"), built("distilbert"))
     assert kinds(model) == {"TransformerBlock": 6}
+
+
+def test_a_head_that_shares_the_embedding_is_found_before_another_layer():
+    model = nn.ModuleDict({"embed": nn.Embedding(50, 8), "head": nn.Linear(8, 50), "value": nn.Linear(8, 1)})
+    assert anatomy.head(model) is None
+    model.head.weight = model.embed.weight
+    assert anatomy.head(model) is model.head

@@ -28,6 +28,18 @@ def in_range(inputs):
     return inputs["depth"] < 10
 
 
+def shares(weights):
+    return weights / weights.sum(0)
+
+
+def by_task(inputs):
+    return in_range(inputs)[:, None] | (torch.arange(39) > 0)
+
+
+def valid_rows(model, inputs):
+    return [row for row, is_valid in zip(model(inputs), in_range(inputs)) if is_valid]
+
+
 def intent(model, inputs):
     return cross_entropy(model.head(model.embed(inputs["a"][:, 0])), inputs["intent"])
 
@@ -37,6 +49,11 @@ CHANGING = {
     "a count": (lambda m, i: (errors(m, i) * in_range(i)).sum() / in_range(i).sum(), None),
     "a count in Python": (lambda m, i: (errors(m, i) * in_range(i)).sum() * (1 / max(1, int(in_range(i).sum()))), None),
     "a selection": (lambda m, i: errors(m, i)[in_range(i)].mean(), None),
+    "a mask that is divided first": (lambda m, i: (errors(m, i) * shares(in_range(i))).sum(), None),
+    "weights that are divided first": (lambda m, i: (errors(m, i) * shares(5 - 4.0 * in_range(i))).sum(), None),
+    "a count for each task": (lambda m, i: (m(i) * shares(by_task(i))).sum(0).mean(), None),
+    "a loop that skips": (lambda m, i: torch.stack([each.abs().mean() for each in valid_rows(m, i)]).mean(), None),
+    "many terms": (lambda m, i: sum(errors(m, i)[in_range(i)].mean() for _ in range(20)), None),
     "a rare label": (lambda m, i: mean(m, i) + intent(m, i).nan_to_num(), UNEVEN),
     "a rare term": (lambda m, i: mean(m, i) + (intent(m, i) if (i["intent"] >= 0).any() else 0), UNEVEN),
 }
@@ -46,6 +63,10 @@ STEADY = {
     "a sum of means over the samples": lambda m, i: m(i).mean(0).sum(),
     "a penalty": lambda m, i: errors(m, i).mean() + m.head.weight.square().mean() + m.head.bias.abs().sum(),
     "a mask without a count": lambda m, i: (errors(m, i) * in_range(i)).mean(),
+    "weights without a sum": lambda m, i: (errors(m, i) * (5 - 4.0 * in_range(i))).mean(),
+    "a sum over labels that may be missing": lambda m, i: cross_entropy(
+        m.head(m.embed(i["a"][:, 0])), i["a"][:, 1].masked_fill(~in_range(i), -100), reduction="sum"
+    ),
     "labels": lambda m, i: cross_entropy(m.head(m.embed(i["a"][:, 0])), i["a"][:, 1]),
 }
 
@@ -87,10 +108,11 @@ def test_so_does_one_with_a_part_that_divides_by_nought(bench_of):
     assert all(train(bench, given(is_odd=step == 5), budget=60) < 1e-5 for step in range(6))
 
 
+@pytest.mark.parametrize("budget", [60, 120])
 @pytest.mark.parametrize("name", STEADY)
-def test_one_that_is_weighted_rightly_brings_no_check_though_its_parts_are_of_other_sizes(bench_of, name):
+def test_one_that_is_weighted_rightly_brings_no_check_though_its_parts_are_of_other_sizes(bench_of, name, budget):
     bench = bench_of(STEADY[name])
-    apart = [train(bench, given(is_odd=step == 5, rows=8 + (step >= 3))) for step in range(7)]
+    apart = [train(bench, given(is_odd=step == 5, rows=8 + (step >= 3)), budget=budget) for step in range(7)]
     assert sum(apart) < 1e-5 and not bench.planner.weighting.inexact and not bench.records(Unverified)
     assert max(each.step for each in bench.records(Checked)) == 3
 
