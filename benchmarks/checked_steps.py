@@ -10,14 +10,13 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "jobs"))
 import common
 import tiny
 
-from safelaunch.agent.remedies.weighting import Weighting
 from safelaunch.agent.runtime.patching import wrap
 from safelaunch.agent.step.check import Checker
 
 chosen, spent = common.options(layers=2, width=48, vocabulary=64, dropout=0.0, lengths=(96, 128), steps=10_000), []
 
 
-counting = []  # the checker is the first to count a batch's labels, which the split needs for its weights anyway
+counting = []  # the time for a batch's labels, which the split needs for its weights anyway
 
 
 class WithLoss(tiny.Tiny):
@@ -33,9 +32,15 @@ def timed(into, original, *args, **kwargs):
         into.append(time.thread_time() - began)
 
 
-for name in ("before_treating", "note_results"):
+def counting_first(original, checker, batch, *args):
+    if weighting := checker.planner.weighting:
+        timed(counting, weighting.rule.counts, batch)
+    return original(checker, batch, *args)
+
+
+for name in ("before_treating", "note_results", "weigher"):
     wrap(Checker, name, functools.partial(timed, spent))
-wrap(Weighting, "empty_row", functools.partial(timed, counting))
+wrap(Checker, "before_treating", counting_first)
 model, data = WithLoss(chosen), common.samples(chosen)
 optimizer, batches = tiny.optimizer(chosen, model), [common.collate(data[start : start + 8]) for start in range(32)]
 began = time.thread_time()
@@ -50,6 +55,6 @@ common.note(
     "checked",
     steps=chosen.steps,
     step=seconds / chosen.steps,
-    share=sum(spent) / seconds,
+    share=sum(spent + counting) / seconds,
     counting=sum(counting) / seconds,
 )

@@ -61,8 +61,12 @@ class Place:
         items = list(dict.items(self.holder))  # a subclass may compute its values
         if not wanted:
             return dict(items)
-        found = {key: value for key, value in items if key not in self._passed_over and wanted(key, value)}
-        self._passed_over.update(key for key, value in items if value is None and key not in found)
+        found, passed_over = {}, self._passed_over
+        for key, value in items:
+            if key not in passed_over and wanted(key, value):
+                found[key] = value
+            elif value is None:
+                passed_over.add(key)
         return found
 
     def put(self, key: Any, value: Any) -> None:

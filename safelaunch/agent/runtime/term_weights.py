@@ -48,9 +48,9 @@ def hooked(roots: Iterable[Any], tell: Tell, wanted: Container[Hashable] | None 
             elif 0 < count <= _MOST_LOGITS:  # only the node knows how many labels it has ignored
                 yield node.register_hook(functools.partial(_of_labels, tell, key))
     summands = [node for node in graph.summands(tops) if node not in tops]
-    groups = defaultdict[Hashable, list[Any]](list, {key: [node] for key, node in _named(summands, "summand")})
+    groups = {key: [node] for key, node in _named(summands, "summand")}
     for node in summands:  # together too, since a loop over the samples may leave some out
-        groups[node.name()].append(node)
+        groups.setdefault(node.name(), []).append(node)
     for key, nodes in groups.items():
         if wanted is None or key in wanted:
             hook = functools.partial(_of_summands, tell, key, len(nodes), [])
@@ -107,7 +107,7 @@ class TermWeights:
 
     def __init__(self) -> None:
         self._powers: dict[Hashable, frozenset[int]] = {}  # under which they did
-        self._watched: dict[Hashable, frozenset[int]] = {}
+        self.watched: dict[Hashable, frozenset[int]] = {}
         self._tolerance = 0.0
 
     def learn(self, parts: Sequence[tuple[float, Sequence[Any]]], tolerance: float, *, is_uneven: bool) -> None:
@@ -123,15 +123,15 @@ class TermWeights:
             is_open = len(seen) == len(parts) > 1 and not (is_uneven and any(each.largest for _, each in seen))
             left = self._powers.get(key, _POWERS) if is_open and _are_shares(seen) else ()
             self._powers[key] = frozenset(power for power in left if _count_alike(seen, power, tolerance))
-        self._watched, self._tolerance = {key: each for key, each in self._powers.items() if each}, tolerance
+        self.watched, self._tolerance = {key: each for key, each in self._powers.items() if each}, tolerance
 
     def of_batch(self, on_difference: Callable[[], None]) -> Callable[[Iterable[Any], float], None]:
         """Gives what to call before each part's backward, with its results and its weight."""
-        found = defaultdict[Hashable, list[tuple[float, Weights]]](list)
+        found: defaultdict[Hashable, list[tuple[float, Weights]]] = defaultdict(list)
+        watched = self.watched
 
         def follow(roots: Iterable[Any], weight: float) -> None:
-            watched = self._watched
-            if not (watched and weight):
+            if not weight:
                 return
             turns = {key: itertools.count() for key in watched}  # a script may go through the graph more than once
 

@@ -133,14 +133,15 @@ class Checker:
 
     def weigher(self, rerun: Callable[[str], Any] = nothing) -> Callable[[Iterable[Any], float], None]:
         """For the parts of one real batch, which the loss may weight otherwise than we do."""
+        found, weights = self.planner.weighting, self._judge.term_weights
+        if not (weights.watched and self.planner.treatment.part_tokens and found and not found.inexact):
+            return nothing
 
         def on_difference() -> None:
             if not rerun(_MISWEIGHTED):
                 self.worker.doubt("micro_batch", _MISWEIGHTED)
 
-        found = self.planner.weighting
-        is_vouched_for = self.planner.treatment.part_tokens and found and not found.inexact
-        return self._judge.term_weights.of_batch(on_difference) if is_vouched_for else nothing
+        return weights.of_batch(on_difference)
 
     def before_rerun(self, batch: Batch, why: str, *, is_second: bool) -> None:
         """The first comes after a check. That may have had room only for samples which do not show the fault."""
