@@ -38,6 +38,7 @@ class Checker:
         self._in_hand: Callable[[], Batch | None] = nothing
         self._is_stopped = False  # it has been, for its form
         self._unchecked_form: set[Hashable] = set()
+        self._checked_nodes: set[int] = set()  # the sizes of the graphs of checked batches' parts
         self._with_empty_row: set[Hashable] = set()  # the rules under which a check has had such a row
         self._names: set[str] = set()  # that parts have logged
         self._has_new_log = False  # the training part in hand has logged a number that none before it has
@@ -102,17 +103,22 @@ class Checker:
         parts = batch.split(range(batch.rows), tokens, 1, trim=found.trims) if found and tokens else []
         return len(parts) > 1 and min(map(len, parts)) == 1
 
-    def note_results(self, results: Iterable[Any], *, may_stop: bool, rerun: Callable[[str], Any] = nothing) -> None:
+    def note_results(
+        self, results: Iterable[Any], nodes: int | None = None, *, may_stop: bool, rerun: Callable[[str], Any] = nothing
+    ) -> None:
         """Of a real part. A loss that has changed by a way that we could not see beforehand shows in its graph.
 
+        `nodes` are those in that graph. If a checked batch had as many, the model's layers are taken to be the same.
         `may_stop`: the pass can still be taken back, so that this very batch is checked. Failing that, `rerun` is
         given the reason to run it again once it is through, and says whether it can."""
         found, schedule = self.planner.weighting, self.schedule
         has_new_log, self._has_new_log = self._has_new_log, False
         if not (self.planner.treatment.part_tokens and found and not found.inexact):
             return
-        features, detail = form.of_graph(results), "a batch that was not checked had a new kind of loss"
+        features = form.of_graph(results, enters_layers=self._is_fresh or nodes not in self._checked_nodes)
+        detail = "a batch that was not checked had a new kind of loss"
         if self._is_fresh:
+            self._checked_nodes.update([] if nodes is None else [nodes])
             if not self._unchecked_form <= features or (self._may_have_missed(features) and not rerun(_UNLIKE)):
                 self.worker.write(Unverified("micro_batch", detail, self.status.step))
             schedule.known, self._unchecked_form = schedule.known | features, set()

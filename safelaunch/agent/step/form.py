@@ -17,6 +17,7 @@ from safelaunch.core import interruptions
 
 _DEPTH = 8  # of the graph behind the loss; a further term comes near its top
 _UNEVEN = "several values"
+_LAYERS = {"AddmmBackward0", "MmBackward0", "ConvolutionBackward0"}
 _RESHAPING = {"ViewBackward0", "UnsafeViewBackward0", "ReshapeAliasBackward0", "CloneBackward0"}
 
 
@@ -79,8 +80,9 @@ class Switches:
         return [(place, key, old, new) for (place, key, _), old, new in zip(self._all, then, now) if old is not new]
 
 
-def of_graph(results: Iterable[Any]) -> set[Hashable]:
+def of_graph(results: Iterable[Any], *, enters_layers: bool = True) -> set[Hashable]:
     """The last operations before these results, with the sizes of their constant factors."""
+    ends = () if enters_layers else _LAYERS
     level: set[Any] = {each.grad_fn for each in results if type(each) is torch.Tensor and each.numel() == 1}
     features: set[Hashable] = set()
     for depth in range(_DEPTH):
@@ -93,7 +95,7 @@ def of_graph(results: Iterable[Any]) -> set[Hashable]:
                 node = source
             factor = _size(graph.constant_factor(node)) if name == "MulBackward0" else None
             features.add((depth, name, _class_weights(node) if "NllLoss" in name else factor))
-            for source, _ in node.next_functions if depth + 1 < _DEPTH else ():
+            for source, _ in node.next_functions if depth + 1 < _DEPTH and name not in ends else ():
                 level.add(source)
     return features or {(0, "no loss", None)}
 

@@ -102,7 +102,7 @@ class Split:
             if is_first and (length := graph.nodes_made() - before) not in lengths:
                 lengths.add(length)
                 may_stop = self.replica is None and self.executor.is_in_forward
-                checker.note_results(results[-1], may_stop=may_stop)
+                checker.note_results(results[-1], length, may_stop=may_stop)
         used.settle()
         rows, weights = [part.rows for part in self.parts], [part.weight for part in self.parts]
         if not self.turns[0].trims and any(map(outputs.differ_in_width, zip(*results))):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from safelaunch.agent.remedies.micro_batch import Part
-from safelaunch.agent.runtime import failures, gradients
+from safelaunch.agent.runtime import failures, gradients, graph
 from safelaunch.agent.runtime.batch import Batch
 from safelaunch.agent.runtime.patching import nothing, replaced
 from safelaunch.agent.step import backward, form
@@ -51,7 +51,7 @@ class TrainingPass(Pass):
         self._before = self._start = self._versions()
         self._has_failed = self._has_graph = self._is_spoilt = False
         self._why_rerun: str | None = None
-        self._has_rerun = False
+        self._has_rerun, self._first_node = False, 0
         self._weigh: Callable[[Any, float], None] = nothing
 
     def train(self, earlier: Accumulation) -> Any:
@@ -110,7 +110,7 @@ class TrainingPass(Pass):
                 backward.weighted(owed.part.weight, self._before_backward),
                 used.part(),
             ):
-                self._has_graph, calls = False, backward.state.calls
+                self._has_graph, self._first_node, calls = False, graph.nodes_made(), backward.state.calls
                 loss = owed.run(owed.part.inputs())
             if owed.done and backward.state.calls > calls + 1:
                 self._note_second_backward()
@@ -160,7 +160,8 @@ class TrainingPass(Pass):
             self._note_results(roots)
 
     def _note_results(self, roots: Any) -> None:
-        self.executor.checker.note_results(roots, may_stop=not (self.parts or self._has_failed), rerun=self._ask_rerun)
+        nodes, may_stop = graph.nodes_made() - self._first_node, not (self.parts or self._has_failed)
+        self.executor.checker.note_results(roots, nodes, may_stop=may_stop, rerun=self._ask_rerun)
 
     def _divided(self, treatment: Treatment) -> list[_Owed]:
         executor, weighting = self.executor, self.planner.weighting

@@ -124,3 +124,9 @@ def test_an_occasional_write_to_the_scripts_tensor_ends_the_split(bench_of, how)
     with pytest.raises(form.Changed):
         bench.checker.note_results([bench.loss(batch().inputs)], may_stop=True)
     assert (bench.treat(), not bench.records(Unverified)) == (how == "cache",) * 2
+
+
+def test_a_look_that_stays_out_of_the_layers_still_sees_each_term():
+    layer = torch.nn.Linear(4, 4)
+    features = form.of_graph([layer(layer(torch.ones(2, 4)).tanh()).abs().mean()], enters_layers=False)
+    assert form.operations(features) == {"MeanBackward0", "AbsBackward0", "AddmmBackward0"}
