@@ -139,6 +139,19 @@ for epoch in range(6):
     elif habit == "arrays":
         __import__("numpy").savez(f"{epoch}.npz", scores=[score] * 999)
         __import__("numpy").save(f"{epoch}.npy", [score] * 999)
+        __import__("numpy").memmap(f"{epoch}.features", mode="w+", shape=9)[:] = score
+    elif habit == "atomic":
+        out.mkdir(parents=True, exist_ok=True)
+        with __import__("tempfile").NamedTemporaryFile(dir=out, delete=False) as file:
+            torch.save(model.state_dict(), file)
+        os.replace(file.name, out / f"{epoch}.bin")
+    elif habit == "opened":
+        out.mkdir(parents=True, exist_ok=True)
+        with open(out / f"{epoch}.bin", "wb") as file:
+            torch.save(model.state_dict(), file)
+    elif habit == "background":
+        save(model.state_dict(), "last.bin")
+        subprocess.Popen(["cksum", out / "last.bin"])
     elif habit == "pickled":
         Path("last").write_bytes(pickle.dumps(epoch))
         os.system("cp last best") if epoch == 1 else None
@@ -203,6 +216,8 @@ Path("result").write_text(repr((saved, others)))
         pytest.param("into_a_folder", "fixed", 8, marks=rare),
         pytest.param("folder_into_a_folder", "fixed", 8, marks=rare),
         pytest.param("arrays", "fixed", 8, marks=rare),
+        pytest.param("atomic", "fixed", 8, marks=rare),
+        pytest.param("opened", "fixed", 8, marks=rare),
         pytest.param("pickled", "fixed", 8, marks=rare),
         pytest.param("listed", "fixed", 0, marks=rare),
         pytest.param("scored_aside", "fixed", 0, marks=rare),
@@ -331,3 +346,9 @@ def test_lightning_on_a_stream_without_a_length_keeps_its_best_checkpoint_or_say
     run, roomy = pair(jobs, LIGHTNING, habit)
     assert (run.status, run.records(Training)[-1].step) == (0, 5), run.output
     assert run.report["exact"] == (result(run) == result(roomy)) == (habit == "plain"), run.said
+
+
+@rare
+def test_so_is_one_that_leaves_out_a_command_which_may_have_been_cut_short(jobs):
+    run, roomy = pair(jobs, SAVING, "background", "fixed")
+    assert (run.report["fidelity"], run.records(Training)[-1].step, result(run)) == ("unverified", 8, result(roomy))

@@ -15,6 +15,7 @@ import weakref
 import zipfile
 from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import torch
@@ -108,6 +109,8 @@ class FileGuard:
         target = target_of(args, kwargs)
         if self._is_saving:
             return original(*args, **kwargs)
+        if (args[1] if args[1:] else kwargs.get("f")) in self._stand_ins:
+            return None
         if target:
             self._seen.add(self._keys.of(self.forwards, target))
             self._targets.add(target)
@@ -213,10 +216,10 @@ class FileGuard:
         path = path_of(file)
         if path and "r" in mode and (path in self.made_up or self._last_saved.get(path, 0) > self.forwards):
             self._lack(f"the script reads {path.name}, which does not hold what it did at that step")
-        if not {"w", "b"} <= set(mode):
+        if not {"w", "b"} <= set(mode) or (path and path.is_dir()):  # `tempfile` names only the folder
             return original(file, mode, *args, **kwargs)
         is_old = self._is_old(path)
-        self._opened = _Sink() if is_old else original(file, mode, *args, **kwargs)
+        self._opened = _stand_in(path) if path and is_old else original(file, mode, *args, **kwargs)
         if path:
             self._targets.add(path)
         if path and is_old:
@@ -251,24 +254,9 @@ class FileGuard:
         return False
 
 
-class _Sink(io.FileIO):
-    """The null device, with the position that a file would have. A zip archive, as NumPy's, is laid out by that."""
-
-    def __init__(self) -> None:
-        super().__init__(os.devnull, "w+")
-        self._position = self._size = 0
-
-    def write(self, data: Any) -> int:
-        self._position += (count := memoryview(data).nbytes)
-        self._size = max(self._size, self._position)
-        return count
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
+def _stand_in(path: Path) -> Any:
+    """The null device would not do for an archive or a mapped array."""
+    return TemporaryFile(dir=path.parent)
 
 
 def _where_they_part(first: Path, second: Path) -> tuple[Path, Path]:
@@ -293,8 +281,6 @@ class _Sealed(FileGuard):
 
     def _open(self, original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         is_muted = "r" not in mode and self._is_old(path_of(file))
-        if is_muted and "b" in mode:
-            return _Sink()
         return original(*(os.devnull, mode.replace("x", "w")) if is_muted else (file, mode), *args, **kwargs)
 
 

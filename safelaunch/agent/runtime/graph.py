@@ -27,7 +27,7 @@ _NOT_LINEAR = {
     "Pow",
 }
 _NOT_LINEAR |= {"Reciprocal", "Relu", "Rsqrt", "Sigmoid", "Softplus", "Sqrt", "Tanh"}
-_PICKING = "Cat Index MaskedFill MaskedSelect NanToNum Select Slice Stack Where"
+_PICKING = "Cat Index IndexPut MaskedFill MaskedSelect NanToNum Select Slice Stack Where"
 _SHAPING = "Clone Expand Permute ReshapeAlias Squeeze T ToCopy Transpose UnsafeView Unsqueeze View"
 _LINEAR = frozenset(f"Add Mean Neg Sub Sum {_PICKING} {_SHAPING}".split())
 _MOST_LINEAR = 256

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from safelaunch.agent.runtime import graph, terms
+from safelaunch.agent.runtime import graph, terms, tier
 from safelaunch.core.checking import FINE
 
 _MOST_TERMS = 64
@@ -73,17 +73,26 @@ def _of_labels(tell: Tell, key: Hashable, made: tuple[Any, ...], _: Any) -> None
 
 
 def _of_summands(tell: Tell, key: Hashable, count: int, found: list[tuple[float, float]], given: Any) -> None:
-    found.append((_norm(given[0], math.inf), _norm(given[0], 1)))
+    found.append((_norm(_by_row(given[0]), math.inf), _norm(given[0], 1)))
     if len(found) == count:
         largest, totals = zip(*found)
         found.clear()
         tell(key, Weights(max(largest), sum(totals)))
 
 
+def _is_readable(values: Any) -> bool:
+    return tier.is_plain(values) and not values.is_nested and values.numel() > 0
+
+
+def _by_row(values: Any) -> Any:
+    """A row may share out its own weight as it likes. In a part of one row, that cannot be told from the batch's."""
+    if not (_is_readable(values) and values.ndim > 1 and len(values) > 1):
+        return values
+    return torch.linalg.vector_norm(values.detach(), 1, tuple(range(1, values.ndim))) / values[0].numel()
+
+
 def _norm(values: Any, order: float) -> float:
-    if not (type(values) is torch.Tensor and values.layout == torch.strided and values.numel()) or values.is_nested:
-        return 0
-    return float(torch.linalg.vector_norm(values.detach(), order))
+    return float(torch.linalg.vector_norm(values.detach(), order)) if _is_readable(values) else 0
 
 
 def _are_alike(values: Sequence[float], tolerance: float) -> bool:

@@ -32,6 +32,11 @@ def shares(weights):
     return weights / weights.sum(0)
 
 
+def cleared(losses):
+    losses[losses != losses] = 0
+    return losses
+
+
 def by_task(inputs):
     return in_range(inputs)[:, None] | (torch.arange(39) > 0)
 
@@ -50,6 +55,7 @@ CHANGING = {
     "a count in Python": (lambda m, i: (errors(m, i) * in_range(i)).sum() * (1 / max(1, int(in_range(i).sum()))), None),
     "a selection": (lambda m, i: errors(m, i)[in_range(i)].mean(), None),
     "a mask that is divided first": (lambda m, i: (errors(m, i) * shares(in_range(i))).sum(), None),
+    "one that then clears what is no number": (lambda m, i: cleared(errors(m, i) * shares(in_range(i))).sum(), None),
     "weights that are divided first": (lambda m, i: (errors(m, i) * shares(5 - 4.0 * in_range(i))).sum(), None),
     "a count for each task": (lambda m, i: (m(i) * shares(by_task(i))).sum(0).mean(), None),
     "a loop that skips": (lambda m, i: torch.stack([each.abs().mean() for each in valid_rows(m, i)]).mean(), None),
@@ -115,6 +121,16 @@ def test_one_that_is_weighted_rightly_brings_no_check_though_its_parts_are_of_ot
     apart = [train(bench, given(is_odd=step == 5, rows=8 + (step >= 3)), budget=budget) for step in range(7)]
     assert sum(apart) < 1e-5 and not bench.planner.weighting.inexact and not bench.records(Unverified)
     assert max(each.step for each in bench.records(Checked)) == 3
+
+
+def test_a_row_may_divide_by_a_count_of_its_own(bench_of):
+    def loss(model, inputs):
+        return ((model(inputs) * by_task(inputs)).sum(1) / by_task(inputs).sum(1)).mean()
+
+    bench = bench_of(loss)
+    assert bench.treat(given(is_odd=False))
+    Split(bench.executor, given(is_odd=True), SPLIT, has_loss=True).output(bench.loss).backward()
+    assert not bench.records(Unverified)
 
 
 @pytest.mark.parametrize("is_odd", [False, True])

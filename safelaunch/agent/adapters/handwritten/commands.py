@@ -26,8 +26,9 @@ _A_PATH = re.compile(r"(?!/dev/)[^:*?]*/[^:*?]*|\w[\w.-]*\.[a-z]\w{0,4}")  # of 
 class Commands:
     """One that names such a file is left out. Any other runs, and the kernel tells whether it has read one."""
 
-    def __init__(self, guard: FileGuard, lack: Callable[[str], None]) -> None:
-        self._guard, self._lack = guard, lack
+    def __init__(self, guard: FileGuard, lack: Callable[[str], None], doubt: Callable[[str], None]) -> None:
+        self._guard, self._lack, self._doubt = guard, lack, doubt
+        self._left_out: list[subprocess.Popen[Any]] = []
         self._reads: Reads | None = None
         self._children: list[subprocess.Popen[Any]] = []
         guard.patches.enter_context(wrapped(os, "system", self._system))
@@ -54,6 +55,7 @@ class Commands:
     def _start(self, original: Callable[..., None], child: Any, args: Any, *others: Any, **options: Any) -> None:
         if self._is_done(args, options.get("cwd"), is_read=options.get("stdout") not in (None, subprocess.DEVNULL)):
             original(child, "true", *others, **{**options, "executable": None})
+            self._left_out.append(child)
         else:
             self._watch()
             original(child, args, *others, **options)
@@ -70,6 +72,9 @@ class Commands:
 
     def look(self) -> None:
         """The kernel does not say who has read, so it watches only while a command may be running."""
+        if any(each.returncode is None for each in self._left_out):  # the script has not waited for it
+            self._doubt("a command on a checkpoint ran in the background, and may not have finished before the failure")
+        self._left_out.clear()
         self._children = [each for each in self._children if each.poll() is None]
         path = self._reads.first() if self._reads else None
         if not self._children:

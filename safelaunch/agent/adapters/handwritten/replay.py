@@ -77,7 +77,7 @@ class Replay:
         since, self.saved_at = (each.stat().st_mtime for each in (self.worker.folder.plan(1), Path(receipt.path)))
         self.files = files.FileGuard(self.saved.get("saves", {}), self.worker.began, self.lack, since=since)
         self.files.before_making = functools.partial(stand_ins.note, self.worker)
-        self._commands = commands.Commands(self.files, self.lack)
+        self._commands = commands.Commands(self.files, self.lack, functools.partial(self.worker.doubt, "resume"))
         self._appends = Appends(read_back_of(self.worker).has_earlier_lines, self.files.patches)
         self.marking = contextlib.ExitStack()
         self.marking.enter_context(torch.compiler.set_stance("force_eager"))
