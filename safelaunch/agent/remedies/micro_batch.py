@@ -46,16 +46,15 @@ def filler(like: Part, weighting: Weighting) -> Part:
     return Part(batch, [row], 0.0, like.trims, is_filler=True)
 
 
-def piece(batch: Batch, tokens: int, *, least: int, with_row: int | None = None, turn: int = 0) -> Batch | None:
-    """As many rows as go into so many tokens, from the longest to the shortest. Only `least` rows are cut to fit.
-
-    Each `turn` has other rows."""
+def piece(batch: Batch, tokens: int, *, least: int, with_rows: Sequence[int] = ()) -> Batch | None:
+    """As many rows as go into so many tokens, from the longest to the shortest. Only `least` rows are cut to fit."""
     if tokens >= batch.shape.tokens:
         return batch
     count = min(batch.rows, max(least, tokens // batch.shape.length))
     ranked = sorted(range(batch.rows), key=lambda row: -batch.ends[row])
-    picked = [ranked[(index * (batch.rows - 1) // max(1, count - 1) + turn) % batch.rows] for index in range(count)]
-    rows = batch.part(picked if with_row is None or with_row in picked else [*picked[:-1], with_row])
+    spread = [ranked[index * (batch.rows - 1) // max(1, count - 1)] for index in range(count)]
+    picked = set(list(dict.fromkeys([*with_rows, *spread]))[:count])
+    rows = batch.part([row for row in ranked if row in picked])
     length = tokens // (count * batch.group)
     if length >= batch.length:
         return rows

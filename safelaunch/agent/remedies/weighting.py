@@ -93,9 +93,13 @@ class Weighting:
         """The loss is a mean, but not over the samples. A plain mean of the parts' losses would be another loss."""
         return all(rule.is_mean and rule.input is not None for rule in (self.rule, *self.rivals))
 
-    def is_contested(self, batch: Batch, parts: Sequence[Sequence[int]], tolerance: float) -> bool:
-        """On this batch it matters which of the rules is the true one, more than it did in any check."""
-        return any(distance(self.rule, r, batch, parts) > max(tolerance, 3 * d) for r, d in self.rivals.items())
+    def telling_rows(self, batch: Batch, parts: Sequence[Sequence[int]], tolerance: float) -> list[int]:
+        """Two that tell a rival from the rule, if it matters more on this batch than in any check which is true."""
+        for rival, before in self.rivals.items():
+            if distance(self.rule, rival, batch, parts) > max(tolerance, 3 * before):
+                more = [rival.of(batch, [row]) - self.rule.of(batch, [row]) for row in range(batch.rows)]
+                return [more.index(max(more)), more.index(min(more))]
+        return []
 
 
 def distance(first: Rule, second: Rule, batch: Batch, parts: Sequence[Sequence[int]]) -> float:

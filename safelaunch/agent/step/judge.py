@@ -19,7 +19,7 @@ from safelaunch.core import checking, interruptions
 from safelaunch.core.rungs import PLAIN, Treatment
 
 _PARTS_AFTER_FAILURES = 3
-_MOST_PIECES = 4  # of one batch, while they leave its weighting open
+_MOST_PIECES = 6  # of one batch, while they leave its weighting open
 _TOO_LARGE = "too little of a batch fits in memory at once to compare the results"
 
 
@@ -47,18 +47,22 @@ class Judge:
 
     def is_contested(self, batch: Batch) -> bool:
         found = self.planner.weighting
-        if not (found and found.rivals):
-            return not found
-        parts = batch.split(range(batch.rows), self.planner.treatment.part_tokens or 1, 1, trim=found.trims)
-        return found.is_contested(batch, parts, self._tolerance)
+        return not found or bool(self._telling_rows(batch))
+
+    def _telling_rows(self, batch: Batch) -> list[int]:
+        found, tokens = self.planner.weighting, self.planner.treatment.part_tokens
+        if not (found and found.rivals and tokens):
+            return []
+        return found.telling_rows(batch, batch.split(range(batch.rows), tokens, 1, trim=found.trims), self._tolerance)
 
     def verdict(self, batch: Batch, loss_of: LossOf, with_row: int | None, turn: int = 0) -> Verdict:
         """On the largest piece of the batch that runs whole."""
         planner, tokens = self.planner, self._tokens_that_fit(batch)
         self._hooks = None if self.site.evaluating else traces.listeners(self.strategy.model, to_gradients=True)
+        wanted = self._telling_rows(batch) if with_row is None else [with_row]
         while True:
             least = 2 if planner.treatment.part_tokens else 1
-            piece = micro_batch.piece(batch, tokens, least=least, with_row=with_row, turn=turn)
+            piece = micro_batch.piece(batch, tokens, least=least, with_rows=wanted)
             if self.strategy.agree([piece is None])[0] or piece is None:
                 return Verdict(against=self._known_obstacle(), unknown=_TOO_LARGE)
             try:

@@ -7,7 +7,7 @@ import torch
 
 from safelaunch.agent.remedies import weighting
 from safelaunch.agent.runtime.batch import Batch
-from safelaunch.core.records import Checked
+from safelaunch.core.records import Checked, Unverified
 from tests.agent.step.bench import batch, counted, mean
 
 
@@ -114,3 +114,19 @@ def test_the_counts_of_very_many_rows_that_are_alike_take_no_room():
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert shares == {0.1} and held < 2**21
+
+
+@pytest.mark.parametrize("odd_row", [6, 9])
+@pytest.mark.parametrize("is_ignored", [False, True])
+def test_a_check_with_room_for_two_rows_takes_those_that_tell_the_rules_apart(bench_of, odd_row, is_ignored):
+    def loss(model, inputs):
+        if len(inputs["a"]) > 2:
+            torch.empty(2**46, dtype=torch.uint8)
+        logits = model.head(model.embed(inputs["a"])).transpose(1, 2)
+        return torch.nn.functional.cross_entropy(logits, inputs["b"], ignore_index=0 if is_ignored else -100)
+
+    ids = batch([40] * 24).inputs["a"]
+    bench, given = bench_of(loss), Batch({"a": ids, "b": ids.clone()})
+    given.inputs["b"][odd_row, 10:] = 0
+    assert bench.treat(given) and not bench.records(Unverified)
+    assert bench.planner.weighting.of(given, [odd_row]) == (10 / 930 if is_ignored else 1 / 24)
