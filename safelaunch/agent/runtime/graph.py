@@ -127,6 +127,12 @@ def values_taken(node: Any) -> int:
     return max((math.prod(each.shape) for each in inputs if not each.is_nested_tensor), default=0)
 
 
+def share_left_out(node: Any) -> float:
+    """Of the values that it takes."""
+    taken, given = values_taken(node), node._input_metadata[0]
+    return max(0, 1 - math.prod(given.shape) / taken) if taken and not given.is_nested_tensor else 0
+
+
 def _gives_a_number(node: Any) -> bool:
     return _dimensions(node) <= {0}
 

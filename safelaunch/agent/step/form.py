@@ -95,6 +95,8 @@ def of_graph(results: Iterable[Any], *, enters_layers: bool = True) -> set[Hasha
                 node = source
             factor = _size(graph.constant_factor(node)) if name == "MulBackward0" else None
             features.add((depth, name, _class_weights(node) if "NllLoss" in name else factor))
+            if left_out := _ranked_out(node, name):
+                features.add((depth, name, _size(left_out)))
             for source, _ in node.next_functions if depth + 1 < _DEPTH and name not in ends else ():
                 level.add(source)
     return features or {(0, "no loss", None)}
@@ -103,6 +105,18 @@ def of_graph(results: Iterable[Any], *, enters_layers: bool = True) -> set[Hasha
 def operations(features: Iterable[Any]) -> set[Hashable]:
     """Of a graph's features."""
     return {name for _, name, _ in features}
+
+
+def _ranked_out(node: Any, name: str) -> float:
+    """The share of values that a ranking leaves out. Hard mining and co-teaching begin with none."""
+    if name == "SliceBackward0":
+        is_ranking = any(each and each.name().startswith("Sort") for each in graph.following(node))
+    elif name == "IndexBackward0":  # a mask is not, and shows in the weights of the terms
+        shown = (getattr(each, "data", None) for each in graph.saved_by(node) if not getattr(each, "unpack_hook", None))
+        is_ranking = any(each is not None and each.dtype == torch.int64 for each in shown)
+    else:
+        is_ranking = name in ("TopkBackward0", "IndexSelectBackward0")
+    return graph.share_left_out(node) if is_ranking else 0
 
 
 def _class_weights(node: Any) -> Hashable:

@@ -105,6 +105,35 @@ def test_class_weights_that_begin_late_show_in_the_graph(bench_of, at_first):
     assert not (bench.treat() or bench.records(Lossy) or bench.records(Unverified))
 
 
+RANKINGS = {
+    "topk": lambda losses, kept: losses.topk(kept).values,
+    "sort": lambda losses, kept: losses.sort().values[:kept],
+    "argsort": lambda losses, kept: losses[losses.argsort()[:kept]],
+    "index_select": lambda losses, kept: losses.index_select(0, losses.argsort()[:kept]),
+}
+
+
+@pytest.mark.parametrize("ranking", RANKINGS)
+def test_a_ranking_that_begins_to_leave_values_out_shows_in_the_graph(bench_of, ranking):
+    shares = [1.0]
+
+    def loss(model, inputs):
+        losses = model(inputs).flatten()
+        return RANKINGS[ranking](losses, int(shares[0] * len(losses))).mean()
+
+    bench = after_some_batches(bench_of, loss)
+    shares[0] = 0.4
+    assert bench.treat()
+    with pytest.raises(form.Changed):
+        bench.checker.note_results([bench.loss(batch().inputs)], may_stop=True)
+    assert not (bench.treat() or bench.records(Lossy) or bench.records(Unverified))
+
+
+def test_a_mask_that_leaves_values_out_is_no_new_form():
+    losses = torch.arange(4.0, requires_grad=True).square()
+    assert form.of_graph([losses[losses > 2].mean()]) == form.of_graph([losses[losses > -1].mean()])
+
+
 @pytest.mark.parametrize("how", ["in place", "through data", "replaced", "cache"])
 def test_an_occasional_write_to_the_scripts_tensor_ends_the_split(bench_of, how):
     held, is_due = {"average": torch.arange(8.0)}, []
