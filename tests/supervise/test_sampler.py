@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 import types
 
 import psutil
@@ -46,5 +49,11 @@ def test_growth_is_the_jobs_only_if_its_own_processes_grow(tmp_path, monkeypatch
 
 
 def test_what_a_process_holds_follows_the_memory_that_it_fills():
-    before, filled = host.held([psutil.Process()]), b"x" * 2**25
-    assert host.held([psutil.Process()]) - before == pytest.approx(len(filled), rel=0.25)
+    """In a new process, since this one may fill memory that it has freed and still holds."""
+    script = "print(); input(); filled = b'x' * 2**25; print(); input()"
+    with subprocess.Popen([sys.executable, "-uc", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        sizes = []
+        while child.stdout.readline():
+            sizes.append(host.held([psutil.Process(child.pid)]))
+            os.write(child.stdin.fileno(), b"\n")
+    assert sizes[1] - sizes[0] == pytest.approx(2**25, rel=0.25)
