@@ -36,6 +36,7 @@ class Continuity:
         self._norms: Norms | None = None  # as the evaluation or the step that is under way began
         self._loaded: Loaded | None = None  # until the first update after a resume
         self._resumed: Receipt | None = None  # likewise
+        self._cut_short: int | None = None  # the step that a resume runs again, until its passes have been seen
         self._draws: list[rng.Draws] | None = None  # at the first updates of a rank that has lost torch's random state
         self._settings = _settings(self._strategy.optimizers)
         self._has_updated = self.has_seen_order = False  # of the epoch that is resumed
@@ -215,13 +216,25 @@ class Continuity:
         if self._draws is not None:
             self._look_for_draws(self._draws)
         receipt, self._resumed = self._resumed, None
+        if receipt and receipt.notes.get("in_step") and not receipt.notes.get("lacks"):
+            self._cut_short = receipt.step
+        if self._cut_short is not None:
+            self._look_for_writes(self._cut_short)
         if receipt and (detail := self._side and self._side.doubt()):
             self._worker.write(Unverified("resume", detail, receipt.step))
+
+    def _look_for_writes(self, step: int) -> None:
+        """They may have begun after the first passes of the earlier attempt, where nothing looked for them."""
+        if name := self._training.written:
+            self._worker.write(Unverified("resume", f"the step that failed may have written to `{name}` already", step))
+        self._cut_short = None if name or self._status.step > step else step
 
     def vouch_at_the_end(self) -> None:
         """A resume that had no step left comes to no update."""
         if self._resumed and self._side and (detail := self._side.doubt_about_rank()):
             self._worker.write(Unverified("resume", detail, self._resumed.step))
+        elif self._side and (detail := self._side.doubt_about_caches()):
+            self._worker.doubt("resume", detail)
 
     def _before_first_update(self) -> None:
         self._has_updated = True

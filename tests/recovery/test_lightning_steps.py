@@ -110,6 +110,37 @@ def test_a_number_that_is_logged_now_and_then_is_that_of_the_whole_batch(jobs):
     assert ast.literal_eval(result(run))[1] == ast.literal_eval(result(roomy))[1]
 
 
+RELABELLING = """
+class Data(torch.utils.data.Dataset):
+    def __init__(self):
+        self.rows, self.scales = torch.randn(24, 32), {}
+    def __len__(self):
+        return 24
+    def __getitem__(self, index):
+        if index not in self.scales:
+            self.scales[index] = torch.rand(()) if sys.argv[1] == "draws" else index / 24
+        return self.rows[index] * self.scales[index]
+class Model(Base):
+    def __init__(self):
+        super().__init__()
+        self.teacher = torch.nn.Parameter(torch.ones(()), requires_grad=False)
+    def training_step(self, rows):
+        if sys.argv[1] == "writes" and self.current_epoch:
+            self.teacher.data.mul_(0.5)
+        if self.global_step == 3:
+            fail()
+        return self.teacher * self.loss(rows)
+fit(Model(), Data())
+"""
+
+
+@pytest.mark.parametrize("habit", ["draws", *(pytest.param(each, marks=rare) for each in ("writes", "caches"))])
+def test_a_resume_owns_up_to_a_cache_of_random_values_and_to_a_write_that_began_late(jobs, habit):
+    run, roomy = pair(jobs, MODULE + RELABELLING, habit)
+    assert (run.status, len(run.report["attempts"])) == (0, 2), run.output
+    assert run.report["exact"] == (result(run) == result(roomy)) == (habit == "caches"), run.said
+
+
 FETCHING = """
 class Model(Base):
     def training_step(self, dataloader_iter):

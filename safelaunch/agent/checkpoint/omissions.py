@@ -6,21 +6,25 @@ import functools
 import itertools
 import operator
 import re
+import zlib
+from collections import UserDict
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset, Sampler, TensorDataset
 
 from safelaunch.agent.checkpoint import samples
-from safelaunch.agent.checkpoint.plain_values import digest, is_a_generator, outline, spread
+from safelaunch.agent.checkpoint.plain_values import digest, glance, is_a_generator, outline, spread
 from safelaunch.agent.runtime import anatomy, operators, own_code, places, rng, tier, traces
 from safelaunch.agent.runtime.traces import Variables
 
 _PARTS = ("base_dataloader", "dataset", "datasets", "batch_sampler", "sampler", "collate_fn")
 _NO_HELPERS = ("builtins", "deepspeed", "functools", "safelaunch", "torch")
 _FIRST_ITEMS, _ITEMS_SPREAD, _DEPTH = 16, 1024, 3
+_ENTRIES = 64
 
 
 class Copies:
@@ -87,13 +91,41 @@ class Sources:
 
     def note_caches(self) -> None:
         """At the first update. Fetching has added to a cache by then, and no hook for an epoch's end has run."""
-        now = self._now() if self._unfilled else {}
-        self._caches = {name for name in self._unfilled if now.get(name) != self.at_start[name]}
+        found, then = self._found(), self.at_start
+        tables = (
+            name
+            for name, each in found.items()
+            if (name in self._unfilled or (name not in then and _may_be_filled(each)))
+        )
+        filled = {name for name in tables if _outline(found[name]) != then.get(name)}
+        self._caches = {name for name in filled if name in then or name.rpartition(".")[0] not in filled}
 
     def to_save(self) -> dict[str, Any]:
+        """Until the caches are known, a value that is new may be in one."""
         then, caches = self.at_start, self._unfilled if self._caches is None else self._caches
-        changed = ((name, now) for name, now in self._now().items() if then.get(name) not in (None, now))
-        return {name: now for name, now in changed if name not in caches}
+        inside = tuple(f"{name}." for name in caches)
+
+        def has_changed(name: str, now: Any) -> bool:
+            if name in then:
+                return then[name] not in (None, now)
+            return not (self._caches is None or now is None or name.startswith(inside))
+
+        return {name: now for name, now in self._now().items() if name not in caches and has_changed(name, now)}
+
+    def entries(self) -> dict[str, dict[str, Any]]:
+        """The first of each cache. If they come out otherwise after a resume, it is no mere cache."""
+        found = self._found() if self._caches else {}
+        firsts = {name: itertools.islice(_entries(found.get(name)), _ENTRIES) for name in self._caches or ()}
+        return {name: {key: _entry(each) for key, each in first} for name, first in firsts.items()}
+
+    def first_refilled(self, saved: dict[str, dict[str, Any]]) -> str | None:
+        """With other entries. Those that are as they were are struck from `saved`."""
+        found = self._found() if any(saved.values()) else {}
+        for name, then in saved.items():
+            for key, each in _entries(found.get(name)) if then else ():
+                if key in then and then.pop(key) != _entry(each):
+                    return name
+        return None
 
     def first_behind(self, saved: dict[str, Any]) -> str | None:
         """At the first update after a resume, by when a counter may have gone further."""
@@ -171,6 +203,20 @@ def _may_be_filled(value: Any) -> bool:
     return isinstance(value, (dict, set)) or (type(value) is list and (not value or _gaps(value) > 0))
 
 
+def _entries(table: Any) -> Iterator[tuple[str, Any]]:
+    """A key may be a secret."""
+    items = list(dict.items(table)) if isinstance(table, dict) else enumerate(table if type(table) is list else ())
+    return ((str(zlib.crc32(repr(key).encode())), each) for key, each in items if each is not None)
+
+
+def _entry(value: Any) -> Any:
+    leaves = itertools.islice(tree_leaves(dict(value) if isinstance(value, UserDict) else value), _ITEMS_SPREAD)
+    arrays = (
+        each.flat[:: each.size // _ITEMS_SPREAD + 1].tolist() if places.is_an_array(each) else each for each in leaves
+    )
+    return digest(list(map(_outline, arrays)))
+
+
 def _gaps(items: Collection[Any]) -> int:
     return sum(map(operator.is_, items, itertools.repeat(None)))
 
@@ -184,7 +230,7 @@ def _outline(value: Any) -> Any:
         first = (each for each in items[:_FIRST_ITEMS] if tier.is_plain(each) or callable(each))
         return digest([len(items), _gaps(items), plain, *map(_outline, () if isinstance(value, set) else first)])
     if tier.is_plain(value) and not (value.is_nested or value.is_quantized):
-        return rng.digest(value) if value.is_cpu and value.is_contiguous() else digest(traces.fingerprint(value))
+        return rng.digest(value) if value.is_cpu and value.is_contiguous() else glance(value)
     if callable(value):  # such as a transform
         return digest(re.sub("0x[0-9a-f]+", "", repr(value)))
     if (rows := samples.rows_of(value, _ITEMS_SPREAD)) is not None:

@@ -20,6 +20,7 @@ from safelaunch.agent.runtime.places import MOST_ITEMS, SCALARS, Encoded, Items,
 
 _MOST_BYTES = 2**20  # of them all, in a receipt
 _ITEMS_COMPARED, _PLAIN_ITEMS_COMPARED, _DEPTH = 16, 2**17, 4
+_RUN, _RUNS = 4096, 64
 _LIBRARIES = ("numpy", "datetime", "decimal", "fractions", "pathlib")  # whose constants can be saved
 _GENERATOR, _TUPLE = "state of a generator", "items of a tuple"
 
@@ -86,8 +87,19 @@ def spread(items: Sequence[Any], most: int) -> Sequence[Any]:
 
 
 def _sums(tensor: torch.Tensor) -> Any:
-    if tensor.numel() > buffers.MOST_VALUES or tensor.is_complex():
-        return traces.fingerprint(tensor), not tensor.is_inference() and tensor._version
+    is_large = tensor.numel() > buffers.MOST_VALUES or tensor.is_complex()
+    return (glance(tensor), not tensor.is_inference() and tensor._version) if is_large else _sums_of_all(tensor)
+
+
+def glance(tensor: torch.Tensor) -> str:
+    """At runs of values from all over it, so that a few rows of a memory bank show. It takes no memory on a card."""
+    if tensor.is_complex() or not (tensor.is_contiguous() or tensor.numel() <= _RUN):
+        return traces.fingerprint(tensor)
+    values = tensor.detach().flatten()
+    return digest([_sums_of_all(values[start : start + _RUN]) for start in spread(range(0, len(values), _RUN), _RUNS)])
+
+
+def _sums_of_all(tensor: torch.Tensor) -> Any:
     values = tensor.detach().cpu().flatten().double().nan_to_num(0, 1e30, -1e30)
     return values.sum().tolist(), values.cumsum(0).sum().tolist()
 

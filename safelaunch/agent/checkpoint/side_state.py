@@ -38,6 +38,8 @@ class SideState:
         self._strategy, self._copies, self._sources = strategy, Copies(model, variables, unsaved), Sources(loaders)
         self._receipt: Receipt | None = None  # until the first update after it
         self._parted: dict[str, Any] = {}
+        self._entries: dict[str, dict[str, Any]] = {}  # that the data's caches had, and have yet to get again
+        self._refilled: str | None = None  # one that has got others
         self._reached, self._collators = reached, collators_generator(loaders)
         self._loaders, self._samples = loaders, None
         with strategy.worker.guard("data"):
@@ -68,6 +70,11 @@ class SideState:
             lacks = lacks or next(iter((*found["adjusted"], *moving)), None)
         if self._samples and self._samples == samples.of_loaders(self._loaders):  # or else the training changes them
             found["data"] = self._samples
+        lacks = lacks or (self.doubt_about_caches() and self._refilled)
+        found["entries"] = {
+            **self._sources.entries(),
+            **{name: dict(each) for name, each in self._entries.items() if each},
+        }
         return {**found, "lacks": lacks, "sources": self._sources.to_save(), "copies": self._copies.to_save()}
 
     @property
@@ -110,6 +117,7 @@ class SideState:
     def take(self, receipt: Receipt, parted: dict[str, Any]) -> None:
         """`parted` are the values in which this rank had differed from the one that was saved."""
         self._receipt, self._parted = receipt, parted
+        self._entries = {name: dict(each) for name, each in receipt.notes.get("entries", {}).items()}
 
     def has_other_samples(self, receipt: Receipt) -> bool:
         then = None if receipt.notes.get("is_anothers") else receipt.notes.get("data")
@@ -138,4 +146,9 @@ class SideState:
         if name := self._sources.first_behind(notes.get("sources", {})):
             return f"the data had changed its `{name}`, so other samples may follow"
         name = self._copies.first_other(notes.get("copies", {}))
-        return name and f"`{name}` is not what it was when the training began"
+        return f"`{name}` is not what it was when the training began" if name else self.doubt_about_caches()
+
+    def doubt_about_caches(self) -> str | None:
+        """Also as the training ends, by when they have been filled again."""
+        self._refilled = self._refilled or self._sources.first_refilled(self._entries)
+        return self._refilled and f"the data's `{self._refilled}` holds other values than before the restart"

@@ -13,11 +13,11 @@ from typing import Any
 
 from torch import nn
 
-from safelaunch.agent.runtime import places
+from safelaunch.agent.runtime import anatomy, places
 from safelaunch.agent.runtime.measure import ActivationMeter
 from safelaunch.agent.runtime.patching import nothing
 from safelaunch.agent.runtime.status import Status
-from safelaunch.agent.runtime.traces import Variables
+from safelaunch.agent.runtime.traces import Variables, has_gradient
 from safelaunch.agent.runtime.worker import Worker
 from safelaunch.agent.strategies.base import Strategy
 from safelaunch.core.values import immutable
@@ -40,6 +40,13 @@ class Site:
     def variables(self, *others: Any) -> Variables:
         """Those that the model's code can reach."""
         return Variables(self.strategy.model, self.status.owner, *others, is_sharded=self.strategy.sharded)
+
+    def trained(self) -> Callable[[Any], bool]:
+        """A teacher that was never frozen is not. An optimizer may hold copies in the place of all weights."""
+        stepped = set(map(id, anatomy.stepped(self.strategy.optimizers)))
+        if self.strategy.lockstep or stepped.isdisjoint(map(id, self.strategy.parameters)):
+            return has_gradient
+        return lambda each: each.requires_grad and (id(each) in stepped or not each.is_leaf)
 
     def variables_of_a_pass(self, *others: Any) -> Variables:
         """Also the rates and their schedulers, which a step's own code may move on."""

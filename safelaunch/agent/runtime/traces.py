@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -74,6 +74,10 @@ def total(tensor: torch.Tensor) -> str:
     return repr(tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float32)).item())
 
 
+def has_gradient(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad
+
+
 class Variables:
     """These are the values that a model's code can reach, as they were at one moment."""
 
@@ -84,6 +88,7 @@ class Variables:
         for other in others:
             search.enter(type(other).__name__, other)
         self._then, self._codes, self.hooks = search.found, search.codes, HookTables(search.modules)
+        self._is_trained: Callable[[torch.Tensor], bool] = has_gradient
         self._storages: list[tuple[str, torch.Tensor, int]] = []
         self._samples: list[tuple[str, torch.Tensor, torch.Tensor]] = []  # of the tensors that are too large to copy
         self._tensors: list[tuple[str, torch.Tensor, int, torch.Tensor | None]] = []
@@ -129,14 +134,16 @@ class Variables:
         found = ((place, key) for place, key, value in self.items() if is_a_stream(type(value)))
         return next((place.path(key) for place, key in found), None)
 
-    def with_tensors(self, *, copies: bool) -> Variables:
-        """Writes in place are seen too. With `copies`, those to small tensors can be taken back."""
+    def with_tensors(self, *, copies: bool, is_trained: Callable[[torch.Tensor], bool] = has_gradient) -> Variables:
+        """Writes in place are seen too. With `copies`, those to small, untrained tensors can be taken back."""
+        self._is_trained = is_trained
         for name, tensor in self.tensors():
-            is_copied = copies and tensor.numel() <= buffers.MOST_VALUES and not tensor.requires_grad
+            is_kept = copies and not is_trained(tensor)
+            is_copied = is_kept and tensor.numel() <= buffers.MOST_VALUES
             self._storages += [] if tier.holds(tensor) else [(name, tensor, operators.storage_of(tensor))]
             if not tensor.is_inference():
-                self._tensors.append((name, tensor, tensor._version, tensor.clone() if is_copied else None))
-            if copies and not (is_copied or tensor.requires_grad):
+                self._tensors.append((name, tensor, tensor._version, tensor.detach().clone() if is_copied else None))
+            if is_kept and not is_copied:
                 self._samples.append((name, tensor, sample(tensor).clone()))
         return self
 
@@ -159,8 +166,12 @@ class Variables:
     def written(self) -> list[str]:
         return [name for name, tensor, version, _ in self._tensors if tensor._version != version] + self._replaced()
 
-    def written_tensors(self) -> dict[str, torch.Tensor]:
+    def written_tensors(self, *, by_value: bool) -> dict[str, torch.Tensor]:
+        """A write through `.data` shows only `by_value`, which waits for the device."""
         names = set(self.written())
+        if by_value:
+            copied = ((name, each, copy) for name, each, _, copy in self._tensors if copy is not None)
+            names.update(self._with_other_samples(), (name for name, each, copy in copied if _differs(each, copy)))
         return {name: tensor for name, tensor in self.tensors() if name in names} if names else {}
 
     def has_its_values(self, tensor: torch.Tensor) -> bool:
@@ -183,14 +194,20 @@ class Variables:
         for _, tensor, _, copy in self._tensors:
             if copy is not None and copy.shape == tensor.shape and 0 not in tensor.stride():
                 tensor.data.copy_(copy)
-        lost = (name for name, tensor, version, copy in self._tensors if copy is None and tensor._version != version)
-        unseen = (name for name, tensor, then in self._samples if fingerprint(tensor) != repr(then.tolist()))
-        return next(itertools.chain(arrays, lost, self._replaced(), unseen), None)
+        return next(arrays, None) or self.lost()
+
+    def lost(self) -> str | None:
+        """The name of a tensor that has been written to, and cannot be put back."""
+        counted = (name for name, tensor, version, copy in self._tensors if copy is None and tensor._version != version)
+        return next(itertools.chain(counted, self._replaced(), self._with_other_samples()), None)
+
+    def _with_other_samples(self) -> Iterator[str]:
+        return (name for name, tensor, then in self._samples if fingerprint(tensor) != repr(then.tolist()))
 
     @contextlib.contextmanager
     def as_then(self) -> Iterator[None]:
         """Afterwards, all is as it is now."""
-        now = self.now().with_tensors(copies=True) if self._tensors else self.now()
+        now = self.now().with_tensors(copies=True, is_trained=self._is_trained) if self._tensors else self.now()
         self.restore()
         try:
             yield
@@ -209,6 +226,12 @@ class Inputs:
     def have_changed(self) -> bool:
         is_counted = any(each._version != version for each, version in self._counted)
         return is_counted or any(not each.sum().equal(total) for each, total in self._summed)
+
+
+def _differs(tensor: torch.Tensor, copy: torch.Tensor) -> bool:
+    """One that an offload has moved is taken to be the same."""
+    is_comparable = (tensor.shape, tensor.dtype, tensor.device) == (copy.shape, copy.dtype, copy.device)
+    return is_comparable and not (tier.holds(tensor) or copy.equal(tensor) or total(copy) == "nan")
 
 
 def _outline(value: Any) -> Any:

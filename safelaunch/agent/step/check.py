@@ -210,6 +210,6 @@ class Checker:
         if verdict.was_whole is not None:
             variables, can_put_back = self.site.variables(), self.strategy.buffers.can_put_back
             self._switches, self._buffers = form.Switches(variables), writes.Tensors(variables, can_put_back)
-            self._tensors = writes.Tensors(variables, lambda each: not can_put_back(each))
+            self._tensors = writes.Tensors(variables, lambda each: not can_put_back(each), self.site.trained())
             self._was_whole, self._first_part = verdict.was_whole, None
         return verdict

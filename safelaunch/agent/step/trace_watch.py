@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ class TraceWatch:
         self.written: str | None = None  # a weight or a large buffer that passes write to
         self._writes = False  # they do so to any tensor that `BufferCopies` cannot put back
         self._passes = 0
+        self._is_late = False  # `before` was noted only once the pass had failed
         self._around: Surroundings | None = None
         self._is_meddled_with = False  # the script changes something between forward and backward
         self._watched: list[tuple[str, TensorWeakRef]] = []  # the tensors that the last search has found
@@ -53,12 +55,27 @@ class TraceWatch:
         return bool(self.recurring)
 
     def begin(self, inputs: Any, *, is_large: bool) -> None:
-        self._passes, self.before, self._around = self._passes + 1, None, None
+        self._passes, self.before, self._around, self._is_late = self._passes + 1, None, None, False
         if is_large or self._passes <= _FIRST_PASSES or self.recur or self._writes or self._is_meddled_with:
-            with self._worker.guard("traces"):
-                self.before = self._site.variables_of_a_pass(*of_batch(inputs), inputs).with_tensors(copies=True)
-                self._around = Surroundings(self.before, self._note_loss)
-                self.note_iterator(self.before)
+            self._note(*of_batch(inputs), inputs)
+
+    def _now(self, *inputs: Any) -> Variables:
+        return self._site.variables_of_a_pass(*inputs).with_tensors(copies=True, is_trained=self._site.trained())
+
+    def _note(self, *inputs: Any) -> None:
+        with self._worker.guard("traces"):
+            self.before = self._now(*inputs)
+            self._around = Surroundings(self.before, self._note_loss)
+            self.note_iterator(self.before)
+
+    def _first_change(self, then: Variables) -> str | None:
+        can_put_back = self._site.strategy.buffers.can_put_back
+        written = (name for name, each in then.written_tensors(by_value=True).items() if not can_put_back(each))
+        return next((place.path(key) for place, key, _, _ in then.differences()), None) or next(written, None)
+
+    def _note_repeat(self, name: str | None) -> None:
+        if name:
+            self._worker.doubt("redo", f"a batch ran a second time, and may have changed `{name}` twice")
 
     def _note_loss(self, name: str) -> None:
         self._worker.doubt("redo", f"the script changed `{name}` before a forward was run again")
@@ -107,6 +124,7 @@ class TraceWatch:
         if self.before and self._around:
             with self._worker.guard("traces"):
                 self._around.first_run_ended()
+                self._note_repeat(self._first_change(self.before) if self._is_late else None)
                 found = [(place, key) for place, key, _, _ in self.before.differences()]
                 self._writes |= any(place.name.startswith(BATCH) for place, _ in found)
                 found = [(place, key) for place, key in found if not place.name.startswith(BATCH)]
@@ -119,7 +137,8 @@ class TraceWatch:
                     self._note_writes(self.before)
 
     def _note_writes(self, before: Variables) -> None:
-        strategy, tensors = self._site.strategy, before.written_tensors()
+        strategy = self._site.strategy
+        tensors = before.written_tensors(by_value=self._passes <= _FIRST_PASSES or self._is_late)
         lasting = {name: each for name, each in tensors.items() if not strategy.buffers.can_put_back(each)}
         saved = set(map(id, (*strategy.parameters, *strategy.model.buffers()))) if lasting else ()
         self._writes |= bool(lasting)
@@ -154,14 +173,27 @@ class TraceWatch:
                 self.before.restore()
 
     def take_back(self) -> None:
+        """Where nothing was noted, what the failed pass may have changed shows in its redo."""
         self.note_rerun()
-        if self.before and (name := self.before.restore()):
+        if not self.before:
+            self._is_late = True
+            self._note()
+        elif name := self.before.restore():
             detail = f"a batch that failed had already changed `{name}`, and was run again"
             self._worker.write(Unverified("redo", detail, self._site.status.step))
 
-    def as_before(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def as_before(self) -> Iterator[None]:
+        """Around the second run of a forward, in a backward that has failed."""
         self.note_second_run()
-        return self._around.as_then() if self._around else contextlib.nullcontext()
+        with self._around.as_then() if self._around else contextlib.nullcontext():
+            then = None
+            with self._worker.guard("traces"):
+                then = self._now()
+            yield
+            with self._worker.guard("traces"):
+                if then:
+                    self._note_repeat(then.lost() if self._around else self._first_change(then))
 
 
 def _may_be_written(tensor: torch.Tensor) -> bool:

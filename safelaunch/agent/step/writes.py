@@ -10,22 +10,23 @@ import torch
 
 from safelaunch.agent.runtime import tier
 from safelaunch.agent.runtime.places import Place
-from safelaunch.agent.runtime.traces import Variables, sample, tensors_in
+from safelaunch.agent.runtime.traces import Variables, has_gradient, sample, tensors_in
 
 _MOST_TENSORS = 1024
+_Test = Callable[[torch.Tensor], bool]
 
 
 class Tensors:
     """These are tensors that a pass can reach and does not train, such as buffers or an average of the weights."""
 
-    def __init__(self, variables: Variables, is_wanted: Callable[[torch.Tensor], bool]) -> None:
-        self._is_wanted = is_wanted
+    def __init__(self, variables: Variables, is_wanted: _Test, is_trained: _Test = has_gradient) -> None:
+        self._is_wanted, self._is_trained = is_wanted, is_trained
         self._places = [place for place in variables.places() if self._in([place])]
         self.note()
 
     def _in(self, places: list[Place]) -> dict[str, torch.Tensor]:
         found = tensors_in((place, place.read()) for place in places)
-        fixed = ((name, each) for name, each in found if not (each.requires_grad or each.is_inference()))
+        fixed = ((name, each) for name, each in found if not (self._is_trained(each) or each.is_inference()))
         return {name: each for name, each in fixed if self._is_wanted(each) and not tier.holds(each)}
 
     def _now(self) -> dict[Hashable, _Samples]:
@@ -46,7 +47,7 @@ class _Samples:
     """These are the versions of some tensors of one type, and some values, since a write through `.data` has none."""
 
     def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
-        pieces = [sample(each) if each.numel() > 1 else each.flatten() for each in tensors.values()]
+        pieces = [sample(each) if each.numel() > 1 else each.detach().flatten() for each in tensors.values()]
         self._versions = {(name, id(each)): each._version for name, each in tensors.items()}
         self._counts = {(name, each.shape): piece.numel() for (name, each), piece in zip(tensors.items(), pieces)}
         self._values = torch.cat(pieces)

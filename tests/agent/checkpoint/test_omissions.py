@@ -3,6 +3,7 @@ import json
 import random
 from functools import partial
 
+import numpy
 import pandas
 import pytest
 import torch
@@ -82,6 +83,9 @@ class Windows(Dataset):
         (lambda data: data.order.reverse(), lambda data: None, "Windows.order"),
         (lambda data: setattr(data, "epoch", 2), lambda data: setattr(data, "epoch", 1), "Windows.epoch"),
         (lambda data: setattr(data, "epoch", 2), lambda data: setattr(data, "epoch", 3), None),
+        (lambda data: setattr(data, "pseudo", torch.ones(8)), lambda data: None, "Windows.pseudo"),
+        (lambda data: setattr(data, "pseudo", [1]), lambda data: setattr(data, "pseudo", [1]), None),
+        (lambda data: setattr(data, "file", object()), lambda data: None, None),
     ],
 )
 def test_a_datasets_own_state_must_have_caught_up_after_a_resume(before, after, name):
@@ -92,6 +96,27 @@ def test_a_datasets_own_state_must_have_caught_up_after_a_resume(before, after, 
         sources.note_caches()
     before(data[0]), after(data[1])
     assert second.first_behind(json.loads(json.dumps(first.to_save()))) == name
+
+
+@pytest.mark.parametrize("table", ["cache", "by_name", "made_later"])
+@pytest.mark.parametrize(
+    "entry",
+    [int, lambda n: {"ids": torch.tensor([n])}, lambda n: (numpy.full(3, n), "text")],
+    ids=["int", "dict", "pair"],
+)
+@pytest.mark.parametrize("again", [1, 2])
+def test_a_cache_must_fill_with_the_same_entries_after_a_resume(table, entry, again):
+    def filled(key):
+        sources = Sources([DataLoader(data := Windows(), sampler=[])])
+        (held := vars(data).setdefault(table, {}))[key] = entry(1)
+        sources.note_caches()
+        return sources, held
+
+    (first, _), (second, held) = filled(0), filled(1)
+    saved = json.loads(json.dumps(first.entries()))
+    assert not first.to_save() and second.first_refilled(saved) is None
+    held[0] = entry(again)
+    assert second.first_refilled(saved) == (None if again == 1 else f"Windows.{table}")
 
 
 def test_a_librarys_helper_that_follows_the_weights_is_missed_too():

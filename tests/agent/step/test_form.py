@@ -155,6 +155,26 @@ def test_an_occasional_write_to_the_scripts_tensor_ends_the_split(bench_of, how)
     assert (bench.treat(), not bench.records(Unverified)) == (how == "cache",) * 2
 
 
+def test_an_occasional_write_to_a_teacher_that_was_never_frozen_ends_the_split(bench_of, monkeypatch):
+    teacher, is_due = torch.nn.Parameter(torch.ones(8)), []
+
+    def loss(model, inputs):
+        teacher.data.mul_(2) if is_due else None
+        return mean(model, inputs)
+
+    bench = bench_of(loss)
+    bench.executor.status.owner = loss
+    monkeypatch.setattr(bench.executor.strategy, "optimizers", [torch.optim.SGD(bench.model.parameters(), 0.1)])
+    for _ in range(5):
+        assert bench.treat()
+        bench.checker.note_results([bench.loss(batch().inputs)], may_stop=True)
+    is_due.append(True)
+    assert bench.treat()
+    with pytest.raises(form.Changed):
+        bench.checker.note_results([bench.loss(batch().inputs)], may_stop=True)
+    assert not bench.treat() and bench.records(Unverified)
+
+
 def test_a_look_that_stays_out_of_the_layers_still_sees_each_term():
     layer = torch.nn.Linear(4, 4)
     features = form.of_graph([layer(layer(torch.ones(2, 4)).tanh()).abs().mean()], enters_layers=False)

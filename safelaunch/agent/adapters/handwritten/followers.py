@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from safelaunch.agent.checkpoint.plain_values import is_a_generator
+from safelaunch.agent.checkpoint.plain_values import glance, is_a_generator
 from safelaunch.agent.remedies import Site
 from safelaunch.agent.runtime import anatomy, operators, own_code, places, tier, traces
 from safelaunch.agent.strategies.base import Strategy
@@ -140,5 +140,5 @@ def _text(value: Any) -> str:
     if type(value) is places.Encoded and not is_a_generator(value):
         return repr(value.code)
     if type(value) is torch.Tensor and tier.is_plain(value) and not (value.is_nested or value.is_quantized):
-        return traces.fingerprint(value)
+        return glance(value)
     return repr(value) if type(value) in places.SCALARS else ""
