@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from safelaunch.agent.checkpoint import likeness, outputs, plain_values, tensors
+from safelaunch.agent.checkpoint.epoch_starts import EpochStarts
 from safelaunch.agent.checkpoint.loaded import Loaded
 from safelaunch.agent.checkpoint.log_files import log_files_of
 from safelaunch.agent.checkpoint.read_back import read_back_of
@@ -52,6 +54,19 @@ class Continuity:
         """Right after a resume, no batch of it has been seen before that could show whether it is the right one."""
         if self._resumed and not self.has_seen_order and (name := self._side and self._side.lasting_iterator):
             self._worker.doubt("resume", f"the data's iterator `{name}` has begun anew")
+
+    @functools.cached_property
+    def _epoch_starts(self) -> EpochStarts:
+        return EpochStarts(self._worker.folder.epoch_starts(self._status.name, self._status.rank))
+
+    def compare_first_batch(self, digest: str) -> None:
+        """Of an epoch. A rank that was killed draws anew, and so do persistent workers."""
+        receipt, side, step = self._resumed, self._side, self._status.step
+        if side and not side.keeps_workers:
+            is_comparable = receipt and not (self.has_seen_order or receipt.notes.get("is_anothers"))
+            if is_comparable and self._epoch_starts.earlier(step) not in (None, digest):
+                self._worker.doubt("resume", "the epoch begins with another batch than it did before the restart")
+            self._epoch_starts.note(step, digest)
 
     def note_moving(self) -> None:
         """Between two steps: the values that each pass changes."""

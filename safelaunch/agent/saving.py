@@ -145,12 +145,13 @@ class SavedLoop:
         """Of the epoch that is being resumed, against that of the batch that it had begun with."""
         self.continuity.has_seen_order = True
         if self.epoch["first_batch"] not in (None, rng.digest(first_batch)):
-            detail = "the data loader gives other batches than before the restart; is a shuffle not seeded?"
+            detail = "the data loader gives other batches than before the restart"
             self.worker.write(Lossy("resume", detail, self.status.step))
 
     def note_first_batch(self, batch: Any) -> None:
         with self.worker.guard("data"):
-            self.epoch["first_batch"] = rng.digest(batch)
+            self.epoch["first_batch"] = digest = rng.digest(batch)
+            self.continuity.compare_first_batch(digest)
         self.continuity.note_new_epoch()
         self.compare_start(batch)
 

@@ -93,6 +93,9 @@ class RunFolder:
     def likeness(self, loop: str, rank: int) -> Path:
         return self.receipts / loop / f"values-{rank}.v1"
 
+    def epoch_starts(self, loop: str, rank: int) -> Path:
+        return self.receipts / loop / f"epochs-{rank}.v1"
+
     def monitors(self, loop: str, rank: int) -> Path:
         return self.receipts / loop / f"monitors-{rank}.v1"
 

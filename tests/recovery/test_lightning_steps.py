@@ -111,12 +111,16 @@ def test_a_number_that_is_logged_now_and_then_is_that_of_the_whole_batch(jobs):
 
 
 RELABELLING = """
+import functools
+scale = functools.cache(lambda index: torch.rand(()))
 class Data(torch.utils.data.Dataset):
     def __init__(self):
         self.rows, self.scales = torch.randn(24, 32), {}
     def __len__(self):
         return 24
     def __getitem__(self, index):
+        if sys.argv[1] == "memoises":
+            return self.rows[index] * scale(index)
         if index not in self.scales:
             self.scales[index] = torch.rand(()) if sys.argv[1] == "draws" else index / 24
         return self.rows[index] * self.scales[index]
@@ -134,7 +138,9 @@ fit(Model(), Data())
 """
 
 
-@pytest.mark.parametrize("habit", ["draws", *(pytest.param(each, marks=rare) for each in ("writes", "caches"))])
+@pytest.mark.parametrize(
+    "habit", ["draws", *(pytest.param(each, marks=rare) for each in ("memoises", "writes", "caches"))]
+)
 def test_a_resume_owns_up_to_a_cache_of_random_values_and_to_a_write_that_began_late(jobs, habit):
     run, roomy = pair(jobs, MODULE + RELABELLING, habit)
     assert (run.status, len(run.report["attempts"])) == (0, 2), run.output

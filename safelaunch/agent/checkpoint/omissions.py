@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import IterableDataset, Sampler, TensorDataset
+from torch.utils.data import Dataset, IterableDataset, Sampler, TensorDataset
 
 from safelaunch.agent.checkpoint import samples
 from safelaunch.agent.checkpoint.plain_values import digest, glance, is_a_generator, outline, spread
@@ -190,13 +190,15 @@ class Generators(places.Place):
         return dict(enumerate(generators_of(self.holder())))
 
 
-def _parts(part: Any) -> Iterator[Any]:
-    if part is not None:
+def _parts(part: Any, above: tuple[int, ...] = ()) -> Iterator[Any]:
+    """A wrapper may hold a dataset under any name."""
+    if part is not None and id(part) not in above:
         yield part
-    for name in _PARTS:
-        inner = getattr(part, "__dict__", {}).get(name)
-        for each in inner if name == "datasets" and type(inner) is list else [inner] * (inner is not None):
-            yield from _parts(each)
+        for name, held in list(getattr(part, "__dict__", {}).items()):
+            is_list = type(held) in (list, tuple) and (name == "datasets" or len(held) <= _FIRST_ITEMS)
+            for each in held if is_list else [held]:
+                if name in _PARTS or issubclass(type(each), Dataset):
+                    yield from _parts(each, (*above, id(part)))
 
 
 def _may_be_filled(value: Any) -> bool:
@@ -238,7 +240,9 @@ def _outline(value: Any) -> Any:
     return outline(value) if isinstance(value, places.SCALARS) else None
 
 
-def _text(sample: Any) -> list[Any]:
-    """Of a sample such as a path with its label."""
+def _text(sample: Any, depth: int = 2) -> list[Any]:
+    """Of a sample such as a path with its label, or a query with a list of negatives."""
     inner = sample.values() if type(sample) is dict else sample if type(sample) in (list, tuple) else [sample]
-    return [each for each in itertools.islice(inner, _FIRST_ITEMS) if type(each) in places.SCALARS]
+    first = list(itertools.islice(inner, _FIRST_ITEMS))
+    deeper = (_text(each, depth - 1) for each in first if depth > 1 and type(each) in (dict, list, tuple))
+    return [*(each for each in first if type(each) in places.SCALARS), *deeper]

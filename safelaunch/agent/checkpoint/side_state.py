@@ -99,6 +99,11 @@ class SideState:
         """One that the data had before its first epoch, and that may go on from each epoch to the next."""
         return self._sources.iterator
 
+    @property
+    def keeps_workers(self) -> bool:
+        inner = (getattr(each, "base_dataloader", each) for each in self._loaders)
+        return any(getattr(each, "persistent_workers", False) for each in inner)
+
     def note_first_update(self) -> None:
         self._sources.note_caches()
 

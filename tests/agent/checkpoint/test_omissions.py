@@ -119,6 +119,27 @@ def test_a_cache_must_fill_with_the_same_entries_after_a_resume(table, entry, ag
     assert second.first_refilled(saved) == (None if again == 1 else f"Windows.{table}")
 
 
+class Wrapper(Dataset):
+    def __init__(self):
+        self.base, self.queries = Subset(Windows(), [0]), [{"negatives": [1, 2]} for _ in range(5000)]
+        self.base.dataset.outer = self
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda data: None, None),
+        (lambda data: data.base[0], "Windows.source"),
+        (lambda data: [each["negatives"].reverse() for each in data.queries], "Wrapper.queries"),
+    ],
+)
+def test_state_is_missed_in_a_wrapped_dataset_and_in_the_rows_of_a_large_table(change, name):
+    data = Wrapper()
+    first, second = (Sources([DataLoader(each, sampler=[])]) for each in (data, Wrapper()))
+    change(data)
+    assert second.first_behind(first.to_save()) == name
+
+
 def test_a_librarys_helper_that_follows_the_weights_is_missed_too():
     model = nn.Linear(4, 4)
     model.ranker = random.SystemRandom()
