@@ -7,7 +7,7 @@ import itertools
 import operator
 import re
 import zlib
-from collections import UserDict
+from collections import Counter, UserDict
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -143,13 +143,16 @@ def of_loaders(loaders: list[Any], *, with_tables: bool = True) -> list[tuple[pl
     `with_tables`: also those of a library's dataset or sampler, which are dear to read."""
     search = places.Search()
     is_wanted = functools.partial(_may_be_assigned, own_code.assigned()) if with_tables else None
-    for part in (part for loader in loaders for part in _parts(loader)):
+    alike = Counter[str]()
+    for part in {id(part): part for loader in loaders for part in _parts(loader)}.values():
         kind: Any = type(part)
+        name = f"{kind.__name__}[{alike[kind.__name__]}]".removesuffix("[0]")
+        alike[kind.__name__] += 1
         if own_code.own_bases(kind) or kind is TensorDataset:
             values = getattr(part, "__dict__", {})
-            search.add(places.Place(kind.__name__, values, lambda key, _: key != "generator"), _DEPTH)
+            search.add(places.Place(name, values, lambda key, _: key != "generator"), _DEPTH)
         elif is_wanted and _picks_samples(part):
-            search.add(places.Place(kind.__name__, getattr(part, "__dict__", {}), is_wanted), 2)
+            search.add(places.Place(name, getattr(part, "__dict__", {}), is_wanted), 2)
         search.enter("", kind if own_code.own_bases(kind) else part, _DEPTH)
     return search.found
 

@@ -140,6 +140,16 @@ def test_state_is_missed_in_a_wrapped_dataset_and_in_the_rows_of_a_large_table(c
     assert second.first_behind(first.to_save()) == name
 
 
+@pytest.mark.parametrize(("place", "name"), [(0, "Windows.source"), (1, "Windows[1].source")])
+def test_each_of_several_datasets_of_one_class_is_followed_once(place, name):
+    def sources(data):
+        return Sources([DataLoader(Subset(each, [0])) for each in (*data, data[0])])
+
+    first = sources(data := [Windows(), Windows()])
+    data[place][0]
+    assert sources([Windows(), Windows()]).first_behind(first.to_save()) == name
+
+
 def test_a_librarys_helper_that_follows_the_weights_is_missed_too():
     model = nn.Linear(4, 4)
     model.ranker = random.SystemRandom()
