@@ -92,11 +92,8 @@ class Sources:
     def note_caches(self) -> None:
         """At the first update. Fetching has added to a cache by then, and no hook for an epoch's end has run."""
         found, then = self._found(), self.at_start
-        tables = (
-            name
-            for name, each in found.items()
-            if (name in self._unfilled or (name not in then and _may_be_filled(each)))
-        )
+        new = {name for name in found.keys() - then.keys() if _may_be_filled(found[name])}
+        tables = new | (self._unfilled & found.keys())
         filled = {name for name in tables if _outline(found[name]) != then.get(name)}
         self._caches = {name for name in filled if name in then or name.rpartition(".")[0] not in filled}
 

@@ -92,7 +92,7 @@ def _sums(tensor: torch.Tensor) -> Any:
 
 
 def glance(tensor: torch.Tensor) -> str:
-    """At runs of values from all over it, so that a few rows of a memory bank show. It takes no memory on a card."""
+    """At runs of values from all over it, so that a few rows of a memory bank show. A large one is not copied."""
     if tensor.is_complex() or not (tensor.is_contiguous() or tensor.numel() <= _RUN):
         return traces.fingerprint(tensor)
     values = tensor.detach().flatten()

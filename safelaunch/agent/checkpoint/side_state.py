@@ -70,7 +70,7 @@ class SideState:
             lacks = lacks or next(iter((*found["adjusted"], *moving)), None)
         if self._samples and self._samples == samples.of_loaders(self._loaders):  # or else the training changes them
             found["data"] = self._samples
-        lacks = lacks or (self.doubt_about_caches() and self._refilled)
+        lacks = lacks or self._first_refilled()
         found["entries"] = {
             **self._sources.entries(),
             **{name: dict(each) for name, each in self._entries.items() if each},
@@ -155,5 +155,9 @@ class SideState:
 
     def doubt_about_caches(self) -> str | None:
         """Also as the training ends, by when they have been filled again."""
+        name = self._first_refilled()
+        return name and f"the data's `{name}` holds other values than before the restart"
+
+    def _first_refilled(self) -> str | None:
         self._refilled = self._refilled or self._sources.first_refilled(self._entries)
-        return self._refilled and f"the data's `{self._refilled}` holds other values than before the restart"
+        return self._refilled
